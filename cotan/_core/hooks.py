@@ -1,0 +1,19 @@
+"""The places where a lower layer calls a higher one. `cotan/_wiring.py` fills them all."""
+
+from collections.abc import Callable
+from typing import Any
+
+# Array operations that the generic interpreters need from `lax`.
+zeros: Callable[..., Any]  # (aval)
+add: Callable[..., Any]  # (x, y): the sum of two tangents
+broadcast_in_dim: Callable[..., Any]
+transpose: Callable[..., Any]
+reduce_sum: Callable[..., Any]
+iota: Callable[..., Any]
+
+# (closed_jaxpr, args) -> outputs: compile once, then run.
+execute: Callable[..., list[Any]]
+# (primitive, numpy_inputs, avals, params, out_avals) -> NumPy outputs, or None to use the reference rule.
+accelerate: Callable[..., Any]
+# (primitive, numpy_inputs, outputs): raise if `debug_nans` or `debug_infs` objects to an eager result.
+check_values: Callable[..., None]

@@ -1,0 +1,34 @@
+"""Splitting and merging flat argument lists."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def split_list(items: Sequence[T], *sizes: int) -> list[list[T]]:
+    """Leading pieces of the given sizes, and then the rest."""
+    pieces, start = [], 0
+    for size in sizes:
+        pieces.append(list(items[start : start + size]))
+        start += size
+    return [*pieces, list(items[start:])]
+
+
+def select(mask: Iterable[bool], items: Iterable[T]) -> list[T]:
+    """The items whose flag is set."""
+    return [item for flag, item in zip(mask, items, strict=True) if flag]
+
+
+def partition(mask: Iterable[bool], items: Iterable[T]) -> tuple[list[T], list[T]]:
+    """The items whose flag is clear, and those whose flag is set."""
+    parts: tuple[list[T], list[T]] = [], []
+    for flag, item in zip(mask, items, strict=True):
+        parts[bool(flag)].append(item)
+    return parts
+
+
+def merge(mask: Iterable[bool], clear: Iterable[T], flagged: Iterable[T]) -> list[T]:
+    """The inverse of `partition`."""
+    sources = iter(clear), iter(flagged)
+    return [next(sources[bool(flag)]) for flag in mask]

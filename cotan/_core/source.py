@@ -1,0 +1,76 @@
+"""The line of the user's code that is running, for equations and error messages."""
+
+import os
+import sys
+from types import CodeType
+from typing import NamedTuple
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Libraries add their own files. The demo is user code, although it ships in the package.
+excluded_paths: list[str] = [PACKAGE_FOLDER, os.path.join(os.path.dirname(os.__file__), "contextlib.py")]
+_USER_FILES_IN_PACKAGE = (PACKAGE_FOLDER + "demo",)
+_is_user_file: dict[str, bool] = {}
+
+
+class Source(NamedTuple):
+    """A place in user code. The line is looked up only when someone asks for it."""
+
+    code: CodeType
+    instruction: int
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def function(self) -> str:
+        return self.code.co_qualname
+
+    @property
+    def line(self) -> int:
+        for start, end, line in self.code.co_lines():
+            if start <= self.instruction < end and line is not None:
+                return line
+        return self.code.co_firstlineno
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} ({self.function})"
+
+
+def exclude(path: str) -> None:
+    """Treat the files under `path` as library code."""
+    excluded_paths.append(path)
+    _is_user_file.clear()
+
+
+def is_user_file(filename: str) -> bool:
+    known = _is_user_file.get(filename)
+    if known is None:
+        known = filename.startswith(_USER_FILES_IN_PACKAGE) or not filename.startswith(tuple(excluded_paths))
+        _is_user_file[filename] = known
+    return known
+
+
+def user_source() -> Source | None:
+    """The innermost frame that is not Cotan's."""
+    frame = sys._getframe(1)
+    known = _is_user_file.get
+    while True:
+        code = frame.f_code
+        if known(code.co_filename) is not False and is_user_file(code.co_filename):
+            return tuple.__new__(Source, (code, frame.f_lasti))
+        if (caller := frame.f_back) is None:
+            return None
+        frame = caller
+
+
+def with_user_line(message: str) -> str:
+    """`message`, followed by where in the user's code it arose."""
+    source = user_source()
+    return message if source is None else f"{message}\nAt {source}."
+
+
+def add_user_line(error: Exception) -> None:
+    """Put the user's line into the message of an error that lacks it."""
+    if len(error.args) == 1 and isinstance(error.args[0], str) and "\nAt " not in error.args[0]:
+        error.args = (with_user_line(error.args[0]),)

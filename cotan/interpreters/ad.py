@@ -1,0 +1,284 @@
+"""Forward-mode differentiation and transposition. Reverse mode is these two with partial evaluation between."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cotan._core import errors, hooks
+from cotan._core.array import typeof
+from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, Literal, eval_jaxpr, memoised
+from cotan._core.lists import merge, select
+from cotan._core.primitive import Primitive
+from cotan._core.staging import trace_closed
+from cotan._core.trace import Trace, Tracer, TraceTag, concrete_value, state
+from cotan._core.tree import register_pytree_node
+from cotan._core.typing import Params
+from cotan.interpreters import partial_eval as pe
+
+__all__ = [
+    "JVPTrace",
+    "JVPTracer",
+    "UndefinedPrimal",
+    "Zero",
+    "add_tangents",
+    "backward_pass",
+    "instantiate_zeros",
+    "is_undefined_primal",
+    "primitive_jvps",
+    "primitive_transposes",
+]
+
+# (primals, tangents, **params) -> (out, tangent). Tangents may be `Zero`, but not all of them.
+primitive_jvps: dict[Primitive, Callable[..., Any]] = {}
+# (cotangent, *args, **params) -> a cotangent, `Zero` or None for each argument.
+primitive_transposes: dict[Primitive, Callable[..., Any]] = {}
+
+
+class Zero:
+    """A tangent or cotangent that is known to be zero, so that no work is spent on it."""
+
+    __slots__ = ("aval",)
+
+    def __init__(self, aval: Any) -> None:
+        self.aval = aval
+
+    @staticmethod
+    def from_primal_value(val: Any) -> "Zero":
+        return Zero(typeof(val).to_tangent_aval())
+
+    def __repr__(self) -> str:
+        return f"Zero({self.aval!r})"
+
+
+class UndefinedPrimal:
+    """In a transpose rule, an argument that the operation is linear in."""
+
+    __slots__ = ("aval",)
+
+    def __init__(self, aval: Any) -> None:
+        self.aval = aval
+
+    def __repr__(self) -> str:
+        return f"UndefinedPrimal({self.aval!r})"
+
+
+register_pytree_node(Zero, lambda zero: ((), zero.aval), lambda aval, _: Zero(aval))
+register_pytree_node(UndefinedPrimal, lambda x: ((), x.aval), lambda aval, _: UndefinedPrimal(aval))
+
+
+def is_undefined_primal(x: Any) -> bool:
+    """Whether a transpose rule has to give a cotangent for this argument."""
+    return type(x) is UndefinedPrimal
+
+
+def instantiate_zeros(tangent: Any) -> Any:
+    """An array in place of a `Zero`."""
+    return hooks.zeros(tangent.aval) if type(tangent) is Zero else tangent
+
+
+def add_tangents(x: Any, y: Any) -> Any:
+    """The sum of two tangents, either of which may be `Zero`."""
+    return y if type(x) is Zero else x if type(y) is Zero else hooks.add(x, y)
+
+
+class JVPTracer(Tracer):
+    """A value with a tangent that is not `Zero`."""
+
+    __slots__ = ("primal", "tangent")
+
+    def __init__(self, trace: "JVPTrace", primal: Any, tangent: Any) -> None:
+        self._trace, self.primal, self.tangent, self.aval = trace, primal, tangent, typeof(primal)
+
+    def to_concrete_value(self) -> Any:
+        return concrete_value(self.primal)
+
+    def _origin(self) -> str:
+        return self.primal._origin() if isinstance(self.primal, Tracer) else ""
+
+
+class JVPTrace(Trace):
+    """Carries a tangent beside each value."""
+
+    def __init__(self, parent_trace: Trace, tag: TraceTag) -> None:
+        self.parent_trace, self.tag, self.staging = parent_trace, tag, parent_trace.staging
+
+    def owns(self, x: Any) -> bool:
+        return type(x) is JVPTracer and x._trace.tag is self.tag
+
+    def to_primal_tangent_pair(self, x: Any) -> tuple[Any, Any]:
+        return (x.primal, x.tangent) if self.owns(x) else (x, Zero.from_primal_value(x))
+
+    def wrap(self, primal: Any, tangent: Any) -> Any:
+        """A tracer, or the bare value if its tangent holds nothing."""
+        if type(tangent) is Zero or typeof(tangent).kind == "0":
+            return primal
+        return JVPTracer(self, primal, tangent)
+
+    def process_primitive(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
+        tag, previous = self.tag, state.trace
+        state.trace = self.parent_trace
+        try:
+            for x in args:
+                if type(x) is JVPTracer and x._trace.tag is tag:
+                    break
+            else:
+                return primitive.bind(*args, **params)
+            rule = primitive_jvps.get(primitive)
+            if rule is None:
+                raise NotImplementedError(
+                    f"Differentiation rule for '{primitive}' not implemented. Add one to ad.primitive_jvps, "
+                    "or wrap the operation in custom_jvp."
+                )
+            primals, tangents = zip(*[self.to_primal_tangent_pair(x) for x in args])
+            out, tangent = rule(primals, tangents, **params)
+        finally:
+            state.trace = previous
+        if primitive.multiple_results:
+            return [self.wrap(x, t) for x, t in zip(out, tangent, strict=True)]
+        return self.wrap(out, tangent)
+
+
+def jvp_flat(
+    function: Callable[..., Sequence[Any]], primals: Sequence[Any], tangents: Sequence[Any], tag: TraceTag | None = None
+) -> tuple[list[Any], list[Any]]:
+    """A flat function's outputs and their tangents, with `Zero` allowed on both sides. `tag` re-enters a trace."""
+    parent = state.trace
+    trace = JVPTrace(parent, tag or TraceTag())
+    state.trace = trace
+    try:
+        outputs = function(*[trace.wrap(x, t) for x, t in zip(primals, tangents, strict=True)])
+    finally:
+        state.trace = parent
+        if tag is None:
+            trace.tag.ended = True
+    pairs = [trace.to_primal_tangent_pair(x) for x in outputs]
+    for x, _ in pairs:
+        if isinstance(x, Tracer) and x._trace.main.ended:
+            raise errors.leaked_tracer(x)
+    return [x for x, _ in pairs], [t for _, t in pairs]
+
+
+@memoised
+def jvp_jaxpr(
+    jaxpr: ClosedJaxpr, nonzeros: Sequence[bool], instantiate: bool | Sequence[bool]
+) -> tuple[ClosedJaxpr, list[bool]]:
+    """A jaxpr from (primals, nonzero tangents) to the same for the outputs, and which output tangents it gives."""
+    avals = jaxpr.in_avals
+    tangent_avals = [aval.to_tangent_aval() for aval in avals]
+    forced = [instantiate] * len(jaxpr.outvars) if isinstance(instantiate, bool) else instantiate
+    nonzeros_out: list[bool] = []
+
+    def with_tangents(*args: Any) -> list[Any]:
+        given = iter(args[len(avals) :])
+        tangents = [next(given) if flag else Zero(aval) for flag, aval in zip(nonzeros, tangent_avals)]
+        outputs, tangents = jvp_flat(jaxpr, args[: len(avals)], tangents)
+        tangents = [instantiate_zeros(t) if force else t for t, force in zip(tangents, forced, strict=True)]
+        nonzeros_out.extend(type(t) is not Zero for t in tangents)
+        return [*outputs, *select(nonzeros_out, tangents)]
+
+    return trace_closed(with_tangents, avals + select(nonzeros, tangent_avals)), nonzeros_out
+
+
+def linearize_flat(
+    function: Callable[..., Sequence[Any]], primals: Sequence[Any]
+) -> tuple[list[Any], list[bool], Jaxpr, list[Any]]:
+    """A flat function's outputs, which of them have a tangent, and the linear jaxpr (with constants) giving those."""
+    found: list[Any] = []
+
+    def tangent_map(*tangents: Any) -> list[Any]:
+        outputs, tangents_out = jvp_flat(function, primals, tangents)
+        nonzeros = [type(t) is not Zero for t in tangents_out]
+        found.extend((len(outputs), nonzeros))
+        return [*outputs, *select(nonzeros, tangents_out)]
+
+    inputs = [pe.PartialVal.unknown(typeof(x).to_tangent_aval()) for x in primals]
+    jaxpr, results, consts = pe.trace_partially(tangent_map, inputs, lambda count: _after(found[0], count))
+    count, nonzeros = found
+    if not all(result.is_known() for result in results[:count]):
+        raise ValueError(
+            "Linearization failed to produce known values for all output primals. "
+            "Check that no custom JVP rule computes its primal output from a tangent."
+        )
+    return [result.get_known() for result in results[:count]], nonzeros, jaxpr, consts
+
+
+def _after(start: int, count: int) -> list[bool]:
+    return [position >= start for position in range(count)]
+
+
+def backward_pass(jaxpr: Jaxpr, consts: Sequence[Any], primals_in: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """Transpose a jaxpr that is linear in the inputs given as `UndefinedPrimal`: a cotangent or `Zero` for each input."""
+    known = dict(zip(jaxpr.constvars, consts, strict=True))
+    known.update((var, x) for var, x in zip(jaxpr.invars, primals_in, strict=True) if type(x) is not UndefinedPrimal)
+    totals: dict[Any, Any] = {}
+
+    def read(atom: Any) -> Any:
+        return atom.val if type(atom) is Literal else known[atom] if atom in known else UndefinedPrimal(atom.aval)
+
+    def accumulate(atom: Any, cotangent: Any) -> None:
+        if cotangent is None or type(cotangent) is Zero or type(atom) is Literal or atom in known:
+            return
+        totals[atom] = hooks.add(totals[atom], cotangent) if atom in totals else cotangent
+
+    def take(var: Any) -> Any:
+        return totals.pop(var) if var in totals else Zero(var.aval.to_tangent_aval())
+
+    outer_source = state.source
+    try:
+        linear_eqns = []
+        for eqn in jaxpr.eqns:
+            if any(type(atom) is not Literal and atom not in known for atom in eqn.invars):
+                linear_eqns.append(eqn)
+                continue
+            state.source = eqn.source_info or outer_source
+            result = eqn.primitive.bind(*map(read, eqn.invars), **eqn.primitive.get_bind_params(eqn.params))
+            known.update(zip(eqn.outvars, result if eqn.primitive.multiple_results else [result]))
+        for atom, cotangent in zip(jaxpr.outvars, cotangents, strict=True):
+            accumulate(atom, cotangent)
+        for eqn in reversed(linear_eqns):
+            if not eqn.effects and not any(var in totals for var in eqn.outvars):
+                continue
+            primitive = eqn.primitive
+            rule = primitive_transposes.get(primitive)
+            if rule is None:
+                raise NotImplementedError(
+                    f"Transpose rule (for reverse-mode differentiation) for '{primitive}' not implemented. "
+                    "A tangent must be a linear function of the input tangents; for a new linear primitive, "
+                    "add a rule to ad.primitive_transposes."
+                )
+            state.source = eqn.source_info or outer_source
+            incoming = [take(var) for var in eqn.outvars] if primitive.multiple_results else take(eqn.outvars[0])
+            for atom, cotangent in zip(eqn.invars, rule(incoming, *map(read, eqn.invars), **eqn.params) or ()):
+                accumulate(atom, cotangent)
+    finally:
+        state.source = outer_source
+    return [take(var) for var in jaxpr.invars]
+
+
+@memoised
+def transpose_jaxpr(
+    jaxpr: ClosedJaxpr, linear: Sequence[bool], nonzeros: Sequence[bool], instantiate: bool | Sequence[bool] = False
+) -> tuple[ClosedJaxpr, list[bool]]:
+    """A jaxpr from (the other inputs, nonzero cotangents) to the linear inputs' cotangents, and which those are.
+
+    Both `instantiate` and the flags that come back have an entry for each linear input.
+    """
+    known_avals = select([not flag for flag in linear], jaxpr.in_avals)
+    cotangent_avals = [aval.to_tangent_aval() for aval in jaxpr.out_avals]
+    forced = [instantiate] * sum(linear) if isinstance(instantiate, bool) else instantiate
+    nonzeros_out: list[bool] = []
+
+    def transposed(*args: Any) -> list[Any]:
+        primals = merge(linear, args[: len(known_avals)], map(UndefinedPrimal, select(linear, jaxpr.in_avals)))
+        given = iter(args[len(known_avals) :])
+        cotangents = [next(given) if flag else Zero(aval) for flag, aval in zip(nonzeros, cotangent_avals)]
+        results = select(linear, backward_pass(jaxpr.jaxpr, jaxpr.consts, primals, cotangents))
+        results = [instantiate_zeros(x) if force else x for x, force in zip(results, forced, strict=True)]
+        nonzeros_out.extend(type(x) is not Zero for x in results)
+        return select(nonzeros_out, results)
+
+    return trace_closed(transposed, known_avals + select(nonzeros, cotangent_avals)), nonzeros_out
+
+
+def apply_linear(jaxpr: Jaxpr, consts: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+    """Evaluate a jaxpr from `linearize_flat`."""
+    return eval_jaxpr(jaxpr, consts, *map(instantiate_zeros, tangents))

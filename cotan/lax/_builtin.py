@@ -1,0 +1,99 @@
+"""`Builtin`, the base of Cotan's own primitives, which keeps all the rules of one primitive in one class."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cotan._core.array import typeof
+from cotan._core.primitive import Primitive, no_effects
+from cotan._core.staging import trace_closed
+from cotan.interpreters import ad, batching, mlir
+from cotan.interpreters import partial_eval as pe
+
+
+class Builtin(Primitive):
+    """A primitive whose methods are its rules. Making an instance enters them in the interpreters' tables.
+
+    Each rule also takes the primitive's parameters as keywords.
+
+    - `abstract(*avals)`: the output type, after checking the inputs. Compiled code relies on those checks.
+    - `effects(*avals)`: the set of effects, if there can be any.
+    - `reference(*numpy_arrays)`: the result, computed with NumPy. It may be a view, but no input may be changed.
+    - `evaluate(*arrays)`: in place of `reference`, the result computed from concrete Cotan arrays.
+    - `jvp(primals, tangents)`, or `linear = True` if the primitive is linear in all its inputs together.
+    - `transpose(cotangent, *args)`.
+    - `batch(args, dims)`, called when something is batched, or `batch_axis(axis_data, args, dims)`, always called.
+    - `partial_eval(trace, *args)` and `dce(used_outputs, eqn)`, for a primitive that holds a jaxpr.
+    - `expand(*args)`: the same computation in simpler primitives. The compiler uses it for every primitive that it
+      does not know, and it stands in for a missing `abstract`, `reference`, `jvp` or `batch`.
+    - `expand_complex(*args)`: what the compiler uses when an input or output is complex.
+    """
+
+    cache_types = True
+    linear = False
+    # Whether each output element depends only on the inputs at its own position. `expand` is then traced once, on
+    # scalars, and inlined in kernels, so it must bind nothing but elementwise primitives.
+    elementwise = False
+
+    abstract: Any = None
+    effects: Any = None
+    evaluate: Any = None
+    jvp: Any = None
+    transpose: Any = None
+    batch: Any = None
+    batch_axis: Any = None
+    partial_eval: Any = None
+    dce: Any = None
+    expand: Any = None
+    expand_complex: Any = None
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        expands = self.expand is not None
+        if self.reference is None:
+            self.impl = self.evaluate or self.expand  # type: ignore[method-assign]
+        jvp = self.jvp or (self._linear_jvp if self.linear else self._expanded_jvp if expands else None)
+        batch = self.batch or (self._expanded_batch if expands and self.batch_axis is None else None)
+        rules: list[tuple[Any, Any]] = [
+            (ad.primitive_jvps, jvp),
+            (ad.primitive_transposes, self.transpose),
+            (batching.primitive_batchers, batch),
+            (batching.fancy_primitive_batchers, self.batch_axis),
+            (pe.custom_partial_eval_rules, self.partial_eval),
+            (pe.dce_rules, self.dce),
+            (mlir.lowerings, self.expand),
+        ]
+        for table, rule in rules:
+            if rule is not None:
+                table[self] = rule
+
+    def abstract_eval(self, *avals: Any, **params: Any) -> tuple[Any, frozenset[Any]]:
+        if self.abstract is None:
+            jaxpr = trace_closed(self._flat_expansion(params), avals)
+            return self._unflat(jaxpr.out_avals), jaxpr.effects
+        effects = no_effects if self.effects is None else frozenset(self.effects(*avals, **params))
+        return self.abstract(*avals, **params), effects
+
+    def _flat_expansion(self, params: dict[str, Any]) -> Callable[..., Sequence[Any]]:
+        expand = functools.partial(self.expand, **params)
+        return expand if self.multiple_results else lambda *args: [expand(*args)]
+
+    def _unflat(self, outputs: Sequence[Any]) -> Any:
+        return outputs if self.multiple_results else outputs[0]
+
+    def _linear_jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        return self.bind(*primals, **params), self.bind(*map(ad.instantiate_zeros, tangents), **params)
+
+    def _expanded_jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        outputs, tangents_out = ad.jvp_flat(self._flat_expansion(params), primals, tangents)
+        return self._unflat(outputs), self._unflat(tangents_out)
+
+    def _expanded_batch(self, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        axis_data = batching.AxisData(None, batching.batch_size(args, dims))
+        outputs, dims_out = batching.batch_flat(self._flat_expansion(params), axis_data, args, dims)
+        return self._unflat(outputs), self._unflat(dims_out)
+
+
+def aval_of(x: Any) -> Any:
+    """The type of an array, a `Zero` or an `UndefinedPrimal`."""
+    return x.aval if type(x) is ad.Zero or type(x) is ad.UndefinedPrimal else typeof(x)

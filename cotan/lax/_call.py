@@ -1,0 +1,141 @@
+"""The `jit` primitive, a call to a jaxpr, and `composite`, which makes a library function trace once per type."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from cotan._core import hooks
+from cotan._core.array import ArrayImpl, is_array_like, typeof
+from cotan._core.avals import same_type
+from cotan._core.config import settings
+from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, memoised
+from cotan._core.lists import merge, partition, select, split_list
+from cotan._core.staging import trace_to_jaxpr
+from cotan._core.trace import state
+from cotan._core.tree import tree_flatten
+from cotan.interpreters import ad, batching
+from cotan.interpreters import partial_eval as pe
+from cotan.lax._builtin import Builtin
+
+F = TypeVar("F", bound=Callable[..., Any])
+_CACHED_TRACES = 256
+
+
+@memoised
+def _forward_residuals(known: ClosedJaxpr, count: int) -> tuple[ClosedJaxpr, list[int | None]]:
+    """Drop those of the last `count` outputs that are inputs, so that a caller can see that they are."""
+    positions = {var: position for position, var in enumerate(known.invars)}
+    kept, residuals = split_list(known.outvars, len(known.outvars) - count)
+    sources = [positions.get(atom) for atom in residuals]
+    kept += [atom for atom, source in zip(residuals, sources) if source is None]
+    return known.replace(jaxpr=known.jaxpr.replace(outvars=kept)), sources
+
+
+class Jit(Builtin):
+    """A call. Each rule transforms the jaxpr once, however often it is called."""
+
+    multiple_results = True
+    cache_types = False
+
+    def abstract(self, *avals: Any, jaxpr: ClosedJaxpr, name: str = "", **params: Any) -> list[Any]:
+        expected = jaxpr.in_avals
+        if len(avals) != len(expected) or not all(map(same_type, avals, expected)):
+            raise TypeError(f"{name} was traced for arguments of types {expected}, but got {list(avals)}.")
+        return jaxpr.out_avals
+
+    def effects(self, *avals: Any, jaxpr: ClosedJaxpr, **params: Any) -> frozenset[Any]:
+        return jaxpr.effects
+
+    def evaluate(self, *args: Any, jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
+        return hooks.execute(jaxpr, args)
+
+    def expand(self, *args: Any, jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
+        return jaxpr(*args)
+
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, **params: Any) -> Any:
+        nonzeros = [type(t) is not ad.Zero for t in tangents]
+        derived, nonzeros_out = ad.jvp_jaxpr(jaxpr, nonzeros, False)
+        results = self.bind(*primals, *select(nonzeros, tangents), jaxpr=derived, **params)
+        outputs, given = split_list(results, len(nonzeros_out))
+        zeros = [ad.Zero.from_primal_value(x) for x, flag in zip(outputs, nonzeros_out) if not flag]
+        return outputs, merge(nonzeros_out, zeros, given)
+
+    def partial_eval(self, trace: pe.JaxprTrace, *args: Any, jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
+        unknowns = [trace.owns(x) for x in args]
+        known, unknown, unknowns_out, residual_avals = pe.partial_eval_jaxpr_nounits(jaxpr, unknowns, False)
+        known, sources = _forward_residuals(known, len(residual_avals))
+        known_args, unknown_args = partition(unknowns, args)
+        results = self.bind(*known_args, jaxpr=known, **params) if known.outvars or known.effects else []
+        known_outputs, computed = split_list(results, unknowns_out.count(False))
+        fresh = iter(computed)
+        residuals = [next(fresh) if source is None else known_args[source] for source in sources]
+        staged = trace.stage(self, residuals + unknown_args, params | {"jaxpr": unknown})
+        return merge(unknowns_out, known_outputs, staged)
+
+    def transpose(self, cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
+        linear = [ad.is_undefined_primal(x) for x in args]
+        nonzeros = [type(x) is not ad.Zero for x in cotangents]
+        transposed, nonzeros_out = ad.transpose_jaxpr(jaxpr, linear, nonzeros)
+        results = self.bind(*partition(linear, args)[0], *select(nonzeros, cotangents), jaxpr=transposed, **params)
+        nothing = [None] * len(args)
+        return merge(linear, nothing, merge(nonzeros_out, nothing, results))
+
+    def batch_axis(
+        self, axis_data: batching.AxisData, args: Sequence[Any], dims: Sequence[Any], *, jaxpr: ClosedJaxpr, **params: Any
+    ) -> Any:
+        if axis_data.name is None and all(dim is None for dim in dims):
+            return batching.bind_unbatched(self, args, params | {"jaxpr": jaxpr})
+        batched, dims_out = batching.batch_jaxpr2(jaxpr, axis_data, dims)
+        return self.bind(*args, jaxpr=batched, **params), dims_out
+
+    def dce(self, used_outputs: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+        smaller, used = pe.dce_closed_jaxpr(eqn.params["jaxpr"], used_outputs)
+        if smaller is eqn.params["jaxpr"]:
+            return used, eqn
+        invars, outvars = select(used, eqn.invars), select(used_outputs, eqn.outvars)
+        return used, eqn.replace(invars=invars, outvars=outvars, params=eqn.params | {"jaxpr": smaller})
+
+
+jit_p = Jit("jit")
+
+
+def composite(function: F, *, compile_from: int | None = None) -> F:
+    """Make a function of many primitives cheap to trace: it is traced once for each set of types, and then called.
+
+    Positional arguments are arrays, numbers or None, and keyword arguments are static and hashable. Eagerly the
+    function just runs, unless it has `compile_from` elements or more to produce: then it is compiled.
+    """
+    traced: dict[Any, Any] = {}
+
+    def trace(args: Sequence[Any], static: dict[str, Any]) -> tuple[ClosedJaxpr, Any]:
+        present = [x is not None for x in args]
+        trees = []
+
+        def flat(*arrays: Any) -> list[Any]:
+            leaves, tree = tree_flatten(function(*merge(present, [None] * len(args), arrays), **static))
+            trees.append(tree)
+            return leaves
+
+        jaxpr, consts = trace_to_jaxpr(flat, [typeof(x) for x in args if x is not None])
+        assert all(type(x) is ArrayImpl for x in consts), "a composite function closes over no tracer"
+        return ClosedJaxpr(jaxpr, consts), trees[0]
+
+    @functools.wraps(function)
+    def call(*args: Any, **static: Any) -> Any:
+        staging = state.trace.staging
+        if (not staging and compile_from is None) or not all(x is None or is_array_like(x) for x in args):
+            return function(*args, **static)
+        # 1, 1.0 and True are equal as keys, but not as arguments.
+        options = [(name, type(value), value) for name, value in static.items()]
+        key = (settings.key, state.axes, *[None if x is None else typeof(x) for x in args], *options)
+        if (found := traced.get(key)) is None:
+            if len(traced) >= _CACHED_TRACES:
+                traced.clear()
+            found = traced[key] = trace(args, static)
+        jaxpr, tree = found
+        if not staging and compile_from is not None and sum(x.aval.size for x in jaxpr.outvars) < compile_from:
+            return function(*args, **static)
+        name = function.__name__.lstrip("_")
+        return tree.unflatten(jit_p.bind(*[x for x in args if x is not None], jaxpr=jaxpr, name=name))
+
+    return call  # type: ignore[return-value]
