@@ -1,0 +1,114 @@
+"""The devices that arrays live on. CPU devices are labels: they share one memory and one pool of threads."""
+
+import functools
+import os
+import re
+from typing import Any
+
+from cotan._core.config import Option, settings
+
+
+class Device:
+    """One place where arrays are held and programs run. Get them from `cotan.devices()`."""
+
+    __module__ = "cotan"
+    platform = device_kind = "cpu"
+    process_index = host_id = task_id = 0
+
+    def __init__(self, id: int) -> None:
+        self.id = self.local_hardware_id = id
+
+    def memory_stats(self) -> dict[str, int] | None:
+        """Figures on the device's own allocator, or None for a CPU, which has none."""
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _cpu_device, (self.id,)
+
+    def __str__(self) -> str:
+        return f"cpu:{self.id}"
+
+    def __repr__(self) -> str:
+        return f"CpuDevice(id={self.id})"
+
+
+@functools.cache
+def _cpu_device(number: int) -> Device:
+    return Device(number)
+
+
+@functools.cache
+def _cpu_devices() -> tuple[Device, ...]:
+    # Libraries set XLA_FLAGS after the import, so the count is read at the first use of a device.
+    count = settings.jax_num_cpu_devices
+    if count < 0:
+        asked = re.findall(r"--xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+        count = int(asked[-1]) if asked else 1
+    return tuple(map(_cpu_device, range(max(count, 1))))
+
+
+def _check_backend(backend: str | None) -> None:
+    if backend not in (None, "cpu"):
+        raise RuntimeError(f"Unknown backend {backend}. Available backends are ['cpu'].")
+
+
+class _DefaultDevice(Option):
+    def _checked(self, value: Any) -> Any:
+        if value is not None and not isinstance(value, Device) and value != "cpu":
+            raise ValueError(f"default_device takes one of cotan.devices(), 'cpu' or None, got {value!r}.")
+        return value
+
+
+default_device = _DefaultDevice("jax_default_device", None, "The device of arrays that were not put on any.")
+
+
+def current_device() -> Device:
+    """The device of an array that was not put on any."""
+    chosen = settings.jax_default_device
+    return chosen if isinstance(chosen, Device) else _cpu_device(0)
+
+
+def devices(backend: str | None = None) -> list[Device]:
+    """All devices of a backend. `jax_num_cpu_devices` sets how many CPU devices there are."""
+    _check_backend(backend)
+    return list(_cpu_devices())
+
+
+def local_devices(
+    process_index: int | None = None, backend: str | None = None, host_id: int | None = None
+) -> list[Device]:
+    """The devices of one process, by default this one."""
+    process = process_index if host_id is None else host_id
+    if process not in (None, 0):
+        raise ValueError(f"Unknown process_index {process}: there is one process.")
+    return devices(backend)
+
+
+def device_count(backend: str | None = None) -> int:
+    """The number of devices in all processes."""
+    return len(devices(backend))
+
+
+def local_device_count(backend: str | None = None) -> int:
+    """The number of devices in this process."""
+    return len(local_devices(backend=backend))
+
+
+def default_backend() -> str:
+    """The name of the platform that programs run on."""
+    return current_device().platform
+
+
+def process_indices(backend: str | None = None) -> list[int]:
+    """The index of every process that has a device."""
+    return sorted({device.process_index for device in devices(backend)})
+
+
+def process_count(backend: str | None = None) -> int:
+    """The number of processes that have a device."""
+    return len(process_indices(backend))
+
+
+def process_index(backend: str | None = None) -> int:
+    """The index of this process."""
+    return local_devices(backend=backend)[0].process_index

@@ -1,0 +1,128 @@
+"""Moving arrays to and from devices, waiting for them, and the attributes that say where they are."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cotan._core.array import ArrayImpl, to_array
+from cotan._core.devices import Device, current_device
+from cotan._core.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from cotan._core.source import with_user_line
+from cotan._core.tree import broadcast_prefix, tree_flatten, tree_leaves, tree_map
+from cotan._core.typing import PyTree
+
+
+class Shard(NamedTuple):
+    """The part of an array that one device holds."""
+
+    device: Device
+    index: tuple[slice, ...]  # type: ignore[assignment]
+    replica_id: int
+    data: ArrayImpl
+
+
+def block_until_ready(x: PyTree) -> PyTree:
+    """Wait until every array in a pytree has been computed, and return the pytree."""
+    for leaf in (x,) if type(x) is ArrayImpl else tree_leaves(x):
+        if hasattr(leaf, "block_until_ready"):
+            leaf.block_until_ready()
+    return x
+
+
+def copy_to_host_async(x: PyTree) -> PyTree:
+    """Start copying a pytree's arrays to the host, and return it. An array on a CPU is already there."""
+    for leaf in tree_leaves(x):
+        if hasattr(leaf, "copy_to_host_async"):
+            leaf.copy_to_host_async()
+    return x
+
+
+def _to_host(x: Any) -> Any:
+    if not hasattr(x, "__array__") or isinstance(x, np.generic):
+        return x
+    if isinstance(x, ArrayImpl) and x.aval.kind == "x":
+        return x.block_until_ready()
+    return x if isinstance(x, np.ndarray) else np.asarray(x) if hasattr(type(x), "__array__") else x
+
+
+def device_get(x: PyTree) -> PyTree:
+    """A pytree with its arrays as read-only NumPy arrays. Other leaves are kept."""
+    return tree_map(_to_host, x)
+
+
+def _put(x: Any, place: Any, may_alias: bool | None) -> Any:
+    if place is not None and not isinstance(place, (Device, Sharding)):
+        raise ValueError(with_user_line(f"device_put takes a Device, a Sharding or None as the place, got {place!r}."))
+    array = to_array(x)
+    if type(array) is not ArrayImpl or (place is None and array is not x):
+        return array
+    # Donation lets a call write over its argument, so the new array gets memory of its own.
+    if array is x:
+        if place is None and may_alias is not False:
+            return array
+        array = ArrayImpl(array.aval, array._numpy().copy())
+    if place is None or isinstance(place, NamedSharding):
+        place = getattr(x, "_sharding", None)
+    array._sharding = SingleDeviceSharding(place) if isinstance(place, Device) else place
+    return array
+
+
+def device_put(x: PyTree, device: Any = None, *, src: Any = None, donate: Any = False, may_alias: Any = None) -> PyTree:
+    """A pytree with its leaves as arrays on `device`: a Device, a Sharding, None, or a prefix tree of those."""
+    leaves, tree = tree_flatten(x)
+    places, aliases = (broadcast_prefix(option, tree, lambda part: part is None) for option in (device, may_alias))
+    return tree.unflatten(map(_put, leaves, places, aliases))
+
+
+class _Placement:
+    """The attributes of a concrete array that say where it is. Tracers have none of them."""
+
+    is_fully_addressable = is_fully_replicated = True
+
+    @property
+    def sharding(self: Any) -> SingleDeviceSharding:
+        """How the array is laid out over devices."""
+        return getattr(self, "_sharding", None) or SingleDeviceSharding(current_device())
+
+    @property
+    def committed(self: Any) -> bool:
+        """Whether the array was put on its device explicitly."""
+        return getattr(self, "_sharding", None) is not None
+
+    @property
+    def device(self: Any) -> Device:
+        """The device that holds the array."""
+        return self.sharding._device
+
+    @property
+    def addressable_shards(self: Any) -> list[Shard]:
+        """The parts of the array, one for each device."""
+        return [
+            Shard(device, index, 0, self) for device, index in self.sharding.devices_indices_map(self.shape).items()
+        ]
+
+    global_shards = addressable_shards
+
+    def addressable_data(self: Any, index: int) -> ArrayImpl:
+        """The elements of one of `addressable_shards`."""
+        return self.addressable_shards[index].data
+
+    def devices(self: Any) -> set[Device]:
+        """The devices that hold a part of the array."""
+        return self.sharding.device_set
+
+    def to_device(self: Any, device: Any, *, stream: Any = None) -> ArrayImpl:
+        """The array on another device."""
+        if stream is not None:
+            raise NotImplementedError("to_device takes no stream on a CPU.")
+        return device_put(self, device)
+
+    def copy_to_host_async(self: Any) -> None:
+        """Start a copy to the host. On a CPU that only checks that the array still exists."""
+        if self.is_deleted():
+            self.block_until_ready()
+
+
+for _name, _attribute in vars(_Placement).items():
+    if not _name.startswith("_"):
+        setattr(ArrayImpl, _name, _attribute)

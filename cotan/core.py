@@ -1,0 +1,40 @@
+"""Abstract values, tracers and jaxprs, for code that works on traced programs."""
+
+from typing import Any, TypeAlias
+
+from cotan._core.avals import AbstractValue, ShapedArray
+from cotan._core.jaxpr import Atom, eval_jaxpr
+from cotan._core.trace import Trace, Tracer, ensure_compile_time_eval, eval_trace, set_current_trace
+
+__all__ = [
+    "AbstractValue",
+    "Atom",
+    "ParamDict",
+    "ShapedArray",
+    "Trace",
+    "Tracer",
+    "Value",
+    "ensure_compile_time_eval",
+    "eval_context",
+    "eval_jaxpr",
+    "max_dim",
+    "min_dim",
+]
+
+ParamDict: TypeAlias = dict[str, Any]
+Value: TypeAlias = Any
+
+
+def eval_context() -> set_current_trace:
+    """A context in which operations are computed at once, whatever transformations are running."""
+    return set_current_trace(eval_trace)
+
+
+def max_dim(d1: int, d2: int) -> int:
+    """The larger of two sizes."""
+    return max(d1, d2)
+
+
+def min_dim(d1: int, d2: int) -> int:
+    """The smaller of two sizes."""
+    return min(d1, d2)
