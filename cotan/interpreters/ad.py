@@ -10,7 +10,7 @@ from cotan._core.lists import merge, select
 from cotan._core.primitive import Primitive
 from cotan._core.staging import trace_closed
 from cotan._core.trace import Trace, Tracer, TraceTag, concrete_value, state
-from cotan._core.tree import register_pytree_node
+from cotan._core.tree import register_pytree_node, tree_flatten
 from cotan._core.typing import Params
 from cotan.interpreters import partial_eval as pe
 
@@ -157,6 +157,14 @@ def jvp_flat(
     return [x for x, _ in pairs], [t for _, t in pairs]
 
 
+def without_tangents(tree: Any) -> Any:
+    """A pytree of any objects, with the tangents of the differentiation that is running taken off its arrays."""
+    trace = state.trace
+    assert isinstance(trace, JVPTrace)
+    leaves, treedef = tree_flatten(tree)
+    return treedef.unflatten([x.primal if trace.owns(x) else x for x in leaves])
+
+
 @memoised
 def jvp_jaxpr(
     jaxpr: ClosedJaxpr, nonzeros: Sequence[bool], instantiate: bool | Sequence[bool]
@@ -205,7 +213,9 @@ def _after(start: int, count: int) -> list[bool]:
     return [position >= start for position in range(count)]
 
 
-def backward_pass(jaxpr: Jaxpr, consts: Sequence[Any], primals_in: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+def backward_pass(
+    jaxpr: Jaxpr, consts: Sequence[Any], primals_in: Sequence[Any], cotangents: Sequence[Any]
+) -> list[Any]:
     """Transpose a jaxpr that is linear in the inputs given as `UndefinedPrimal`: a cotangent or `Zero` for each input."""
     known = dict(zip(jaxpr.constvars, consts, strict=True))
     known.update((var, x) for var, x in zip(jaxpr.invars, primals_in, strict=True) if type(x) is not UndefinedPrimal)
@@ -220,7 +230,7 @@ def backward_pass(jaxpr: Jaxpr, consts: Sequence[Any], primals_in: Sequence[Any]
         totals[atom] = hooks.add(totals[atom], cotangent) if atom in totals else cotangent
 
     def take(var: Any) -> Any:
-        return totals.pop(var) if var in totals else Zero(var.aval.to_tangent_aval())
+        return totals.pop(var) if var in totals else Zero(var.aval)
 
     outer_source = state.source
     try:

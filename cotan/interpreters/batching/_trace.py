@@ -12,8 +12,6 @@ from cotan._core.staging import trace_closed
 from cotan._core.trace import Trace, Tracer, TraceTag, named_axis, state
 from cotan._core.typing import Params
 
-__all__ = ["AxisData", "BatchTrace", "BatchTracer", "fancy_primitive_batchers", "not_mapped", "primitive_batchers"]
-
 not_mapped = None
 
 
@@ -173,7 +171,9 @@ def batch_jaxpr_to(
     def batched(*args: Any) -> list[Any]:
         outputs, dims = batch_flat(jaxpr, axis_data, args, in_axes)
         found.extend(dim if axis is None else axis for dim, axis in zip(dims, out_axes, strict=True))
-        return [x if dim == to else move_batch_axis(x, axis_data.size, dim, to) for x, dim, to in zip(outputs, dims, found)]  # type: ignore[arg-type]
+        return [
+            x if dim == to else move_batch_axis(x, axis_data.size, dim, to) for x, dim, to in zip(outputs, dims, found)
+        ]  # type: ignore[arg-type]
 
     avals = [unmapped_aval(axis_data.size, axis, aval) for axis, aval in zip(in_axes, jaxpr.in_avals, strict=True)]
     return trace_closed(batched, avals), found
