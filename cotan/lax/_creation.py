@@ -1,0 +1,128 @@
+"""Arrays made from nothing: constants and counting."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from cotan import lax  # for the modules that import this one
+from cotan._core import dtypes
+from cotan._core.array import Array, ArrayImpl, scalar, typeof
+from cotan._core.avals import ShapedArray, canonicalize_shape
+from cotan._core.source import with_user_line
+from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape, ShapeLike
+from cotan.lax._builtin import Builtin
+from cotan.lax._shapes import broadcast_in_dim_p, broadcast_to
+
+__all__ = ["broadcasted_iota", "dtype", "empty", "full", "full_like", "iota", "iota_p", "shape_as_value"]
+
+
+class Iota(Builtin):
+    """Each element is its own index along `dimension`."""
+
+    def abstract(self, *, dtype: DType, shape: Shape, dimension: int, sharding: Any = None) -> ShapedArray:
+        if dtypes.kind(dtype) not in "iufc":
+            raise TypeError(f"iota counts in numbers, and does not accept dtype {dtype}.")
+        if not 0 <= dimension < len(shape):
+            raise ValueError(f"iota dimension {dimension} is not an axis of shape {shape}.")
+        return ShapedArray(shape, dtype)
+
+    def reference(self, *, dtype: DType, shape: Shape, dimension: int, sharding: Any = None) -> np.ndarray:
+        counts = np.arange(shape[dimension], dtype=dtype if dtype == dtypes.int32 else None).astype(dtype, copy=False)
+        return broadcast_in_dim_p.reference(counts, shape=shape, broadcast_dimensions=(dimension,))
+
+    def expand_complex(self, *, dtype: DType, **params: Any) -> Array:
+        counts = self.bind(dtype=dtypes.to_real(dtype), **params)
+        return lax.convert_element_type_p.bind(counts, new_dtype=dtype, weak_type=False, sharding=None)
+
+
+iota_p = Iota("iota")
+
+
+def broadcasted_iota(dtype: DTypeLike, shape: ShapeLike, dimension: int, *, out_sharding: Any = None) -> Array:
+    """An array in which each element is its own index along `dimension`."""
+    return iota_p.bind(
+        dtype=dtypes.checked(dtype),
+        shape=canonicalize_shape(shape),
+        dimension=operator.index(dimension),
+        sharding=out_sharding,
+    )
+
+
+def iota(dtype: DTypeLike, size: int) -> Array:
+    """The numbers 0, 1, ..., `size - 1`."""
+    return broadcasted_iota(dtype, (size,), 0)
+
+
+def _repeat(element: Array, shape: Shape) -> Array:
+    return broadcast_in_dim_p.bind(element, shape=shape, broadcast_dimensions=(), sharding=None) if shape else element
+
+
+def zeros(aval: ShapedArray) -> Array:
+    """Zeros of exactly this type, which may be 64-bit, extended or float0."""
+    element = ShapedArray((), aval.dtype, aval.weak_type)
+    return _repeat(ArrayImpl(element, np.zeros((), aval.storage)), aval.shape)
+
+
+def filled(shape: Shape, value: ArrayLike, dtype: DType, weak_type: bool = False) -> Array:
+    """`full` for a canonical shape and a dtype that is not to be narrowed."""
+    element = ShapedArray((), dtype, weak_type)
+    if type(value) in (int, float, bool):
+        if element.kind in "x0":
+            return zeros(element.update(shape=shape))
+        fits = (
+            element.kind not in "iu" or 0 <= value <= 1 or dtypes.iinfo(dtype).min <= value <= dtypes.iinfo(dtype).max
+        )
+        if fits:
+            return _repeat(scalar(value, element), shape)
+    given = typeof(value)
+    if given.dtype != dtype or given.weak_type != weak_type:
+        if isinstance(value, (np.ndarray, np.generic)) and given.kind == element.kind:
+            value = ArrayImpl(element.update(shape=given.shape), np.array(value, element.storage, order="C"))
+        else:
+            value = lax.convert_element_type_p.bind(value, new_dtype=dtype, weak_type=weak_type, sharding=None)
+    return broadcast_to(value, shape)
+
+
+def _scalar_type(fill_value: ArrayLike) -> ShapedArray:
+    aval = typeof(fill_value)
+    if aval.shape:
+        raise TypeError(with_user_line(f"full must be called with scalar fill_value, got shape {aval.shape}."))
+    return aval
+
+
+def full(shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, sharding: Any = None) -> Array:
+    """An array of `shape` in which every element is `fill_value`."""
+    given = _scalar_type(fill_value)
+    if dtype is None:
+        return filled(canonicalize_shape(shape), fill_value, given.dtype, given.weak_type)
+    return filled(canonicalize_shape(shape), fill_value, dtypes.checked(dtype))
+
+
+def full_like(
+    x: Any, fill_value: ArrayLike, dtype: DTypeLike = None, shape: ShapeLike | None = None, sharding: Any = None
+) -> Array:
+    """An array full of `fill_value`, with the shape and type of `x` unless others are given."""
+    _scalar_type(fill_value)
+    shape = canonicalize_shape(np.shape(x) if shape is None else shape)
+    if dtype is not None:
+        return filled(shape, fill_value, dtypes.checked(dtype))
+    if isinstance(x, Array):
+        return filled(shape, fill_value, x.aval.dtype, x.aval.weak_type)
+    return filled(shape, fill_value, *dtypes.dtype_and_weak(x))
+
+
+def empty(shape: ShapeLike, dtype: DTypeLike, *, out_sharding: Any = None) -> Array:
+    """An array whose values are not specified. They are in fact zeros."""
+    return zeros(ShapedArray(canonicalize_shape(shape), dtypes.checked(dtype)))
+
+
+def dtype(x: Any) -> DType:
+    """The dtype of a value, or the one that a Python scalar would get."""
+    return dtypes.dtype_and_weak(x)[0]
+
+
+def shape_as_value(shape: ShapeLike) -> Array:
+    """A shape as a vector of integers."""
+    sizes = np.array(canonicalize_shape(shape), dtypes.default_int())
+    return ArrayImpl(typeof(sizes), sizes)
