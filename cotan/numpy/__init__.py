@@ -1,3 +1,27 @@
 """NumPy's functions on Cotan's arrays, which can be traced, differentiated and compiled."""
 
+from cotan.numpy import (
+    _arithmetic,
+    _dtypes,
+    _elementary,
+    _logic,
+    _operators,
+    _ufunc,
+    _ufuncs,
+)
+from cotan.numpy._arithmetic import *
+from cotan.numpy._dtypes import *
+from cotan.numpy._elementary import *
+from cotan.numpy._logic import *
+from cotan.numpy._operators import *
+from cotan.numpy._ufunc import *
+from cotan.numpy._ufuncs import *
+
 __all__: list[str] = []
+__all__ += _arithmetic.__all__
+__all__ += _dtypes.__all__
+__all__ += _elementary.__all__
+__all__ += _logic.__all__
+__all__ += _operators.__all__
+__all__ += _ufunc.__all__
+__all__ += _ufuncs.__all__

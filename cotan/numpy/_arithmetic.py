@@ -1,0 +1,303 @@
+"""Elementwise arithmetic."""
+
+import builtins
+import operator
+
+from cotan import lax
+from cotan import numpy as jnp
+from cotan._core import dtypes
+from cotan._core.array import Array, ArrayImpl, scalar_like
+from cotan._core.source import with_user_line
+from cotan._core.trace import Tracer
+from cotan._core.typing import ArrayLike
+from cotan.lax._call import composite
+from cotan.numpy._promotion import (
+    as_array,
+    as_arrays,
+    broadcast_together,
+    check_arraylike,
+    convert,
+    promote_args,
+    promote_args_inexact,
+    promote_args_numeric,
+    promote_dtypes_numeric,
+    promote_pair,
+    promote_shapes,
+    to_inexact_array,
+)
+
+__all__ = [
+    "abs", "absolute", "clip", "conj", "conjugate", "divide", "divmod", "fabs", "float_power", "floor_divide", "fmax",
+    "fmin", "fmod", "gcd", "heaviside", "imag", "lcm", "mod", "positive", "pow", "power", "real", "reciprocal",
+    "remainder", "sign", "square", "true_divide",
+]  # fmt: skip
+
+
+def require_real(name: str, x: Array, error: type[Exception] = TypeError) -> None:
+    if x.aval.kind == "c":
+        raise error(with_user_line(f"{name} does not support complex-valued inputs. Pass real parts or magnitudes."))
+
+
+def add(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """`x + y`; for booleans, their logical or."""
+    x, y = promote_pair("add", x, y)
+    return lax.bitwise_or(x, y) if x.aval.kind == "b" else lax.add(x, y)
+
+
+def subtract(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """`x - y`."""
+    x, y = promote_pair("subtract", x, y)
+    return lax.sub(x, y)
+
+
+def multiply(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """`x * y`; for booleans, their logical and."""
+    x, y = promote_pair("multiply", x, y)
+    return lax.bitwise_and(x, y) if x.aval.kind == "b" else lax.mul(x, y)
+
+
+def negative(x: ArrayLike, /) -> Array:
+    """`-x`."""
+    return lax.neg(as_array("negative", x))
+
+
+def positive(x: ArrayLike, /) -> Array:
+    """`+x`, which is `x` as an array."""
+    return as_array("positive", x)
+
+
+def true_divide(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """`x1 / x2`. Integers become floats."""
+    if isinstance(x1, Array) and x1.aval.kind in "fc":
+        return lax.div(*promote_pair("true_divide", x1, x2))
+    return lax.div(*promote_args_inexact("true_divide", x1, x2))
+
+
+def reciprocal(x: ArrayLike, /) -> Array:
+    """`1 / x`. Integers become floats."""
+    return lax.integer_pow(to_inexact_array("reciprocal", x), -1)
+
+
+def square(x: ArrayLike, /) -> Array:
+    """`x * x`."""
+    return lax.square(*promote_dtypes_numeric(x, name="square"))
+
+
+def absolute(x: ArrayLike, /) -> Array:
+    """The magnitude of each element."""
+    x = as_array("absolute", x)
+    return x if x.aval.kind in "bu" else lax.abs(x)
+
+
+def fabs(x: ArrayLike, /) -> Array:
+    """The magnitude of each real element, as a float."""
+    x = to_inexact_array("fabs", x)
+    require_real("fabs", x)
+    return lax.abs(x)
+
+
+def sign(x: ArrayLike, /) -> Array:
+    """-1, 0 or 1; for a complex number, the point of the unit circle in its direction."""
+    return lax.sign(as_array("sign", x))
+
+
+def real(val: ArrayLike, /) -> Array:
+    """The real part of each element."""
+    val = as_array("real", val)
+    return lax.real(val) if val.aval.kind == "c" else val
+
+
+def imag(val: ArrayLike, /) -> Array:
+    """The imaginary part of each element."""
+    val = as_array("imag", val)
+    return lax.imag(val) if val.aval.kind == "c" else lax.full_like(val, 0)
+
+
+def conjugate(x: ArrayLike, /) -> Array:
+    """The complex conjugate of each element."""
+    x = as_array("conjugate", x)
+    return lax.conj(x) if x.aval.kind == "c" else x
+
+
+def maximum(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """The larger of each pair, or NaN if either is NaN."""
+    return lax.max(*promote_pair("maximum", x, y))
+
+
+def minimum(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """The smaller of each pair, or NaN if either is NaN."""
+    return lax.min(*promote_pair("minimum", x, y))
+
+
+def fmax(x1: ArrayLike, x2: ArrayLike) -> Array:
+    """The larger of each pair, ignoring a NaN."""
+    x1, x2 = promote_args("fmax", x1, x2)
+    return jnp.where((x1 > x2) | jnp.isnan(x2), x1, x2)
+
+
+def fmin(x1: ArrayLike, x2: ArrayLike) -> Array:
+    """The smaller of each pair, ignoring a NaN."""
+    x1, x2 = promote_args("fmin", x1, x2)
+    return jnp.where((x1 < x2) | jnp.isnan(x2), x1, x2)
+
+
+def clip(arr: ArrayLike = None, /, min: ArrayLike = None, max: ArrayLike = None) -> Array:
+    """Limit the elements to lie between `min` and `max`. Either may be None; if they cross, `max` wins."""
+    if arr is None:
+        raise ValueError(with_user_line("No input was provided to the clip function."))
+    arr = as_array("clip", arr)
+    if any(jnp.iscomplexobj(x) for x in (arr, min, max)):
+        raise ValueError(with_user_line("clip received a complex value, and those have no order. Clip the parts."))
+    if arr.aval.kind in "iu":
+        # A bound that the dtype cannot hold would wrap round to one that it can.
+        limits = dtypes.iinfo(arr.dtype)
+        min = builtins.max(min, int(limits.min)) if type(min) is int else min
+        max = builtins.min(max, int(limits.max)) if type(max) is int else max
+    if min is not None:
+        arr = maximum(min, arr)
+    return arr if max is None else minimum(max, arr)
+
+
+def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """0 where `x1` is negative, 1 where it is positive, and `x2` where it is zero."""
+    x1, x2 = promote_args_inexact("heaviside", x1, x2)
+    return jnp.where(x1 < 0, 0, jnp.where(x1 > 0, 1, jnp.where(jnp.isnan(x1), x1, x2)))
+
+
+def _crosses_zero(rest: Array, divisor: Array) -> Array:
+    """Where truncating division and flooring division differ."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+def _nonzero_divisor(y: Array) -> Array:
+    return jnp.where(y == 0, 1, y) if y.aval.kind in "iu" else y
+
+
+@composite
+def _floor_divide(x: Array, y: Array) -> Array:
+    if x.aval.kind == "u":
+        return lax.div(x, y)
+    rest = lax.rem(x, y)
+    if x.aval.kind == "i":
+        quotient = lax.div(x, y)
+        return jnp.where((lax.sign(x) != lax.sign(y)) & (rest != 0), quotient - 1, quotient)
+    # Dividing x - rest, a whole multiple of y, keeps the quotient in step with the remainder.
+    quotient = (x - rest) / y
+    quotient = lax.round(jnp.where(_crosses_zero(rest, y), quotient - 1, quotient))
+    plain = lax.stop_gradient(x / y)
+    return jnp.where(y == 0, plain, jnp.where(quotient == 0, plain * 0, quotient))
+
+
+@composite
+def _remainder(x: Array, y: Array) -> Array:
+    y = _nonzero_divisor(y)
+    rest = lax.rem(x, y)
+    return rest if x.aval.kind == "u" else jnp.where(_crosses_zero(rest, y), rest + y, rest)
+
+
+def floor_divide(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """`x1 // x2`: the quotient, rounded down."""
+    x1, x2 = promote_args_numeric("floor_divide", x1, x2)
+    require_real("floor_divide", x1)
+    return _floor_divide(x1, x2)
+
+
+def remainder(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """`x1 % x2`, which has the sign of `x2`."""
+    return _remainder(*promote_args_numeric("remainder", x1, x2))
+
+
+def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[Array, Array]:
+    """`(x1 // x2, x1 % x2)`."""
+    return floor_divide(x1, x2), remainder(x1, x2)
+
+
+def fmod(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """The remainder that has the sign of `x1`."""
+    x1, x2 = promote_args_numeric("fmod", x1, x2)
+    return lax.rem(x1, _nonzero_divisor(x2))
+
+
+@composite
+def _power_by_squaring(base: Array, exponent: Array) -> Array:
+    result = jnp.where(exponent & 1 == 1, base, 1)
+    rest = lax.shift_right_logical(exponent, scalar_like(exponent, 1))
+    # Modulo 2**bits an odd base repeats with a period that divides 2**bits, so every bit of the exponent matters.
+    for _ in range(dtypes.itemsize_bits(base.dtype) - 1):
+        base = base * base
+        result = jnp.where(rest & 1 == 1, result * base, result)
+        rest = rest >> 1
+    return result
+
+
+@composite
+def _integer_power(base: Array, exponent: Array) -> Array:
+    result = _power_by_squaring(base, exponent)
+    # A negative power is a fraction, which truncates to zero, unless the base is 1 or -1.
+    return result if base.aval.kind == "u" else jnp.where((exponent < 0) & (absolute(base) != 1), 0, result)
+
+
+def _static_exponent(x: ArrayLike) -> int | None:
+    if isinstance(x, Tracer) or isinstance(x, float) or (type(x) is ArrayImpl and x.aval.kind not in "iu"):
+        return None
+    try:
+        return operator.index(x)
+    except TypeError:
+        return None
+
+
+def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """`x1 ** x2`. An exponent that is a known integer is applied by multiplication, and keeps the dtype of `x1`."""
+    if type(x2) is int and isinstance(x1, Array) and x1.aval.kind in "fc":
+        return lax.integer_pow(x1, x2)
+    check_arraylike("power", x1, x2)
+    if (exponent := _static_exponent(x2)) is not None:
+        return lax.integer_pow(*promote_dtypes_numeric(x1, name="power"), exponent)
+    if type(x2) is not float:
+        base, exponents = as_arrays("power", x1, x2)
+        if base.aval.kind in "fc" and exponents.aval.kind in "iu":
+            # An integer exponent stays one, so that the derivatives of x ** 0 are zero at x = 0.
+            base = convert(base, base.dtype, base.weak_type and exponents.weak_type)
+            return lax.pow(*promote_shapes("power", base, exponents))
+    x1, x2 = promote_args_numeric("power", x1, x2)
+    return _integer_power(x1, x2) if x1.aval.kind in "iu" else lax.pow(x1, x2)
+
+
+def float_power(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """`x ** y`, computed in floating point."""
+    return lax.pow(*promote_args_inexact("float_power", x, y))
+
+
+def _magnitudes(name: str, x1: ArrayLike, x2: ArrayLike) -> list[Array]:
+    x1, x2 = promote_args(name, x1, x2)
+    if x1.aval.kind not in "iu":
+        raise ValueError(with_user_line(f"Arguments to {name} must be integers, got {x1.dtype}."))
+    return broadcast_together(name, absolute(x1), absolute(x2))
+
+
+@composite
+def _euclid(x: Array, y: Array) -> Array:
+    def step(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        a, b = pair
+        return jnp.where(b == 0, a, b), lax.rem(a, _nonzero_divisor(b))
+
+    # The most negative integer is its own magnitude, so signs can outlive the first step.
+    return absolute(lax.while_loop(lambda pair: jnp.any(pair[1] != 0), step, (x, y))[0])
+
+
+def gcd(x1: ArrayLike, x2: ArrayLike) -> Array:
+    """The greatest common divisor of each pair of integers."""
+    return _euclid(*_magnitudes("gcd", x1, x2))
+
+
+def lcm(x1: ArrayLike, x2: ArrayLike) -> Array:
+    """The least common multiple of each pair of integers."""
+    x1, x2 = _magnitudes("lcm", x1, x2)
+    return x1 * lax.div(x2, _nonzero_divisor(_euclid(x1, x2)))
+
+
+abs = absolute
+conj = conjugate
+divide = true_divide
+mod = remainder
+pow = power
