@@ -1,0 +1,228 @@
+"""`jit`, and the other ways to trace a function by the types of its arguments."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from cotan._core.array import ArrayImpl, typeof
+from cotan._core.avals import ShapeDtypeStruct
+from cotan._core.config import settings
+from cotan._core.jaxpr import ClosedJaxpr
+from cotan._core.source import with_user_line
+from cotan._core.staging import DebugInfo, describe_function, function_name, hoist_tracers, trace_to_jaxpr
+from cotan._core.trace import Tracer, eval_trace, named_axis, state
+from cotan._core.tree import PyTreeDef, leaf_paths, tree_flatten
+from cotan._transforms import jit_arguments as arguments
+from cotan.lax._call import jit_p
+
+MAX_TRACES = 2048  # for one function; past this the oldest is forgotten
+
+
+class Signature(NamedTuple):
+    """Everything about a call that tracing can depend on."""
+
+    tree: PyTreeDef
+    avals: tuple[Any, ...]
+    statics: arguments.Statics
+    options: tuple[Any, ...]
+    axes: tuple[Any, ...]
+
+
+class Staged(NamedTuple):
+    """A traced function. `captured` holds what it closed over and cannot be a constant; those inputs come first."""
+
+    jaxpr: ClosedJaxpr
+    captured: list[Any]
+    out_tree: PyTreeDef
+
+
+# Traces belong to the function, so that `jit(f)(x)` in a loop traces once.
+_traces: "weakref.WeakKeyDictionary[Any, dict[Signature, Staged]]" = weakref.WeakKeyDictionary()
+_jitted: "weakref.WeakSet[PjitFunction]" = weakref.WeakSet()
+
+
+def _traces_of(function: Callable[..., Any]) -> dict[Signature, Staged]:
+    # Another callable may equal, and so stand for, one that behaves differently.
+    return _traces.setdefault(function, {}) if type(function) is types.FunctionType else {}
+
+
+def _trace(function: Callable[..., Any], signature: Signature, traced_for: str) -> tuple[ClosedJaxpr, PyTreeDef]:
+    out_trees = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        args, kwargs = arguments.rebuild(signature.tree, leaves, signature.statics)
+        outputs, out_tree = tree_flatten(function(*args, **kwargs))
+        out_trees.append(out_tree)
+        for position, x in enumerate(outputs):
+            try:
+                typeof(x)
+            except TypeError:
+                raise TypeError(
+                    with_user_line(
+                        f"function {describe_function(function)} traced for {traced_for} returned a value of type "
+                        f"{type(x)} at result{leaf_paths(out_tree)[position]}, which is not a valid JAX type. "
+                        "Return only arrays, numbers and containers of them."
+                    )
+                ) from None
+        return outputs
+
+    debug = DebugInfo(traced_for, function, functools.partial(arguments.leaf_names, function, signature.tree))
+    try:
+        return ClosedJaxpr(*trace_to_jaxpr(flat, signature.avals, debug)), out_trees[0]
+    finally:
+        debug.arg_names = None  # the jaxpr must not keep its function alive
+
+
+def _signature(
+    function: Callable[..., Any], static: arguments.Selection, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Any], Signature]:
+    dynamic, statics = arguments.split_static(static, args, kwargs)
+    leaves, tree, avals = arguments.flatten_arguments(function, dynamic)
+    return leaves, Signature(tree, avals, statics, settings.key, state.axes)
+
+
+class PjitFunction:
+    """A jitted function."""
+
+    def __init__(
+        self, fun: Callable[..., Any], static: arguments.Selection, donated: arguments.Selection, inline: bool
+    ) -> None:
+        functools.update_wrapper(self, fun, updated=("__dict__",) if type(fun) is types.FunctionType else ())
+        self._fun, self._static, self._donated, self._inline = fun, static, donated, inline
+        self._name = function_name(fun)
+        self._traces = _traces_of(fun)
+        self._call = self._general_call
+        _jitted.add(self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PjitFunction, (self._fun, self._static, self._donated, self._inline)
+
+    def __repr__(self) -> str:
+        return f"<PjitFunction of {self._fun!r}>"
+
+    def _stage(self, signature: Signature) -> Staged:
+        staged = self._traces.get(signature)
+        if staged is None:
+            closed, out_tree = _trace(self._fun, signature, "jit")
+            staged = Staged(*hoist_tracers(closed.jaxpr, closed.consts), out_tree)
+            if not any(isinstance(x, Tracer) for x in staged.captured):
+                if len(self._traces) >= MAX_TRACES:
+                    self._traces.pop(next(iter(self._traces)), None)
+                self._traces[signature] = staged
+        return staged
+
+    def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if settings.jax_disable_jit:
+            return self._fun(*args, **kwargs)
+        leaves, signature = _signature(self._fun, self._static, args, kwargs)
+        jaxpr, captured, out_tree = self._stage(signature)
+        if self._inline and state.trace.staging:
+            return out_tree.unflatten(jaxpr(*captured, *leaves))
+        outputs = jit_p.bind(*captured, *leaves, jaxpr=jaxpr, name=self._name)
+        if state.trace is eval_trace:
+            outputs = [ArrayImpl(x.aval, x._numpy()) if type(x) is ArrayImpl else x for x in outputs]
+            for position in arguments.selected_leaves(self._donated, signature.tree):
+                if type(leaves[position]) is ArrayImpl:
+                    leaves[position].delete()
+        return out_tree.unflatten(outputs)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The shapes and dtypes of the results, without computing them."""
+        jaxpr, _, out_tree = self._stage(_signature(self._fun, self._static, args, kwargs)[1])
+        return _shapes(jaxpr, out_tree)
+
+    def clear_cache(self) -> None:
+        """Forget this function's traces and compiled code."""
+        self._traces.clear()
+        self._call = self._general_call
+
+    def _cache_size(self) -> int:
+        return len(self._traces)
+
+
+def _shapes(jaxpr: ClosedJaxpr, tree: PyTreeDef) -> Any:
+    return tree.unflatten(ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in jaxpr.out_avals)
+
+
+def _check_callable(fun: Any) -> None:
+    if not callable(fun):
+        raise TypeError(with_user_line(f"Expected a callable value, got {fun!r}"))
+
+
+def jit(
+    fun: Any = ...,
+    /,
+    *,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    static_argnums: int | Sequence[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+    donate_argnums: int | Sequence[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+    keep_unused: bool = False,
+    device: Any = None,
+    backend: str | None = None,
+    inline: bool = False,
+    compiler_options: dict[str, Any] | None = None,
+) -> Any:
+    """Compile `fun` to native code, once for each combination of argument types and static arguments.
+
+    Static arguments are hashable Python values that the function may branch on. A donated array is deleted by the call,
+    which may then write results into its memory. Without `fun`, this gives a decorator.
+    """
+    if backend not in (None, "cpu"):
+        raise RuntimeError(f"Unknown backend {backend!r}: only 'cpu' is available.")
+
+    def decorate(function: Callable[..., Any]) -> PjitFunction:
+        _check_callable(function)
+        static = arguments.Selection(function, "static", static_argnums, static_argnames)
+        donated = arguments.Selection(function, "donate", donate_argnums, donate_argnames)
+        if both := {*static.numbers, *static.names} & {*donated.numbers, *donated.names}:
+            raise ValueError(f"An argument cannot be both static and donated, but these are: {sorted(both, key=str)}.")
+        return PjitFunction(function, static, donated, inline)
+
+    return decorate if fun is ... else decorate(fun)
+
+
+def make_jaxpr(
+    fun: Callable[..., Any],
+    static_argnums: int | Iterable[int] = (),
+    axis_env: Sequence[tuple[Hashable, int]] | None = None,
+    return_shape: bool = False,
+) -> Callable[..., Any]:
+    """A function that gives the program `fun` traces to, and with `return_shape` the types of its results too."""
+    _check_callable(fun)
+    static = arguments.Selection(fun, "static", static_argnums, None)
+
+    @functools.wraps(fun, updated=())
+    def make(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as axes:
+            for name, size in axis_env or ():
+                axes.enter_context(named_axis(name, size))
+            jaxpr, out_tree = _trace(fun, _signature(fun, static, args, kwargs)[1], "make_jaxpr")
+        return (jaxpr, _shapes(jaxpr, out_tree)) if return_shape else jaxpr
+
+    make.__name__ = f"make_jaxpr({function_name(fun)})"
+    return make
+
+
+def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The shapes and dtypes of `fun`'s results, without computing them. Arguments may be `ShapeDtypeStruct`s."""
+    return (fun if type(fun) is PjitFunction else jit(fun)).eval_shape(*args, **kwargs)
+
+
+def clear_caches() -> None:
+    """Forget every jitted function's traces and compiled code. The cache on disk stays."""
+    for function in list(_jitted):
+        function.clear_cache()
+    for traces in list(_traces.values()):
+        traces.clear()
