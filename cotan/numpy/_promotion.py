@@ -14,9 +14,9 @@ from cotan._core import dtypes
 from cotan._core.array import Array, ArrayImpl, is_array_like, scalar, to_array
 from cotan._core.avals import ShapedArray
 from cotan._core.config import settings
-from cotan._core.primitive import quietly
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape
+from cotan.lax import _convert
 
 # For each Python number type, the dtypes that absorb it, and the type of the literal that it then becomes.
 _LITERALS: dict[type, dict[DType, ShapedArray]] = {
@@ -63,16 +63,7 @@ def reject_out(name: str, out: Any) -> None:
 
 def user_dtype(name: str, dtype: DTypeLike) -> DType:
     """The dtype that a `dtype=` argument gives, with a warning if it names 64 bits and gets 32."""
-    actual = dtypes.checked(dtype)
-    if actual is dtype or isinstance(actual, dtypes.ExtendedDType) or any(dtype is t for t in (int, float, complex)):
-        return actual
-    if actual.itemsize != np.dtype(dtype).itemsize:
-        warnings.warn(
-            f"Explicitly requested dtype {np.dtype(dtype)} requested in {name} is not available, and will be "
-            f"truncated to dtype {actual}. Set jax_enable_x64 to get 64-bit types.",
-            stacklevel=3,
-        )
-    return actual
+    return _convert.requested_dtype(dtype, name)
 
 
 def _literal(value: Any, aval: ShapedArray) -> ArrayImpl:
@@ -86,16 +77,9 @@ def _literal(value: Any, aval: ShapedArray) -> ArrayImpl:
 
 def convert(x: ArrayLike, dtype: DType, weak: bool = False) -> Array:
     """`x` with exactly this dtype and weakness. A Python number stays a literal, and no change binds nothing."""
-    if not isinstance(x, Array):
-        if dtype in _LITERALS.get(type(x), ()):
-            return _literal(x, ShapedArray((), dtype, weak))
-        x = to_array(x)
-        if not x.aval.shape and x.aval.kind == "b":
-            return ArrayImpl(ShapedArray((), dtype, weak), quietly(x._numpy().astype, dtype))
-    aval = x.aval
-    if aval.dtype == dtype and aval.weak_type == weak:
-        return x
-    return lax.convert_element_type_p.bind(x, new_dtype=dtype, weak_type=weak, sharding=None)
+    if type(x) in _LITERALS and dtype in _LITERALS[type(x)]:
+        return _literal(x, ShapedArray((), dtype, weak))
+    return _convert.convert(x, dtype, weak)
 
 
 def to_inexact_array(name: str, x: ArrayLike) -> Array:
