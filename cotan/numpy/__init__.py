@@ -6,6 +6,8 @@ from cotan.numpy import (
     _elementary,
     _logic,
     _operators,
+    _reductions,
+    _rounding,
     _ufunc,
     _ufuncs,
 )
@@ -14,6 +16,8 @@ from cotan.numpy._dtypes import *
 from cotan.numpy._elementary import *
 from cotan.numpy._logic import *
 from cotan.numpy._operators import *
+from cotan.numpy._reductions import *
+from cotan.numpy._rounding import *
 from cotan.numpy._ufunc import *
 from cotan.numpy._ufuncs import *
 
@@ -23,5 +27,7 @@ __all__ += _dtypes.__all__
 __all__ += _elementary.__all__
 __all__ += _logic.__all__
 __all__ += _operators.__all__
+__all__ += _reductions.__all__
+__all__ += _rounding.__all__
 __all__ += _ufunc.__all__
 __all__ += _ufuncs.__all__
