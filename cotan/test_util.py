@@ -134,7 +134,7 @@ def check_grads(
     rtol: Any = None,
     eps: float | None = None,
 ) -> None:
-    """Assert that the derivatives of `f` at `args`, up to `order` and in every mix of `modes`, match finite differences."""
+    """Assert that the derivatives of `f`, up to `order` and in every mix of `modes`, match finite differences."""
     if unknown := set(modes) - {"fwd", "rev"}:
         raise ValueError(f"check_grads takes a sequence of the modes 'fwd' and 'rev', but got {sorted(unknown)}.")
     step = eps or _STEP

@@ -4,8 +4,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cotan._core import dtypes
 from cotan._core.array import is_array_like, scalar, to_array, typeof
 from cotan._core.avals import ShapedArray
@@ -50,15 +48,6 @@ def _flatten_arrays(tree: PyTree) -> tuple[list[Any], PyTreeDef]:
     return [to_array(x) for x in leaves], treedef
 
 
-def materialise(tangent: Any) -> Any:
-    """A tangent as users get it: an array, or a NumPy array of dtype float0 for an integer's."""
-    if type(tangent) is ad.Zero:
-        return (
-            np.zeros(tangent.aval.shape, dtypes.float0) if tangent.aval.kind == "0" else ad.instantiate_zeros(tangent)
-        )
-    return to_array(tangent)
-
-
 def _accept(tangent: Any, expected: ShapedArray) -> Any:
     """A tangent that a user gave and that has been checked, in the form that the interpreters want."""
     return ad.Zero(expected) if expected.kind == "0" else to_array(tangent)
@@ -86,7 +75,7 @@ def jvp(fun: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = Fa
         )
     flat = _FlatFunction(fun, in_tree, has_aux)
     outputs, tangents_out = ad.jvp_flat(flat, inputs, [_jvp_tangent(x, t) for x, t in zip(inputs, given)])
-    results = flat.out_tree.unflatten(outputs), flat.out_tree.unflatten(map(materialise, tangents_out))
+    results = flat.out_tree.unflatten(outputs), flat.out_tree.unflatten(map(ad.materialise, tangents_out))
     return (*results, flat.aux) if has_aux else results
 
 
@@ -144,7 +133,7 @@ class _Derivative:
 def _matching_leaves(
     values: PyTree, treedef: PyTreeDef, avals: Sequence[ShapedArray], what: str, errors: tuple[type, type]
 ) -> list[Any]:
-    """The leaves of tangents or cotangents. `errors` has the classes to raise for a wrong structure and a wrong type."""
+    """The leaves of tangents or cotangents. `errors` are the classes for a wrong structure and a wrong type."""
     leaves, found_tree = tree_flatten(values)
     if found_tree != treedef:
         raise errors[0](with_user_line(f"unexpected tree structure of the {what}: got {found_tree}, need {treedef}."))
@@ -169,7 +158,7 @@ class Pushforward(_Derivative):
         leaves = _matching_leaves(tangents, in_tree, avals, "tangents", (TypeError, ValueError))
         zeros = [ad.Zero(aval) for aval, flag in zip(out_avals, nonzeros) if not flag]
         results = merge(nonzeros, zeros, ad.apply_linear(jaxpr, self.residuals, leaves))
-        return out_tree.unflatten(map(materialise, results))
+        return out_tree.unflatten(map(ad.materialise, results))
 
 
 class Pullback(_Derivative):
@@ -193,7 +182,7 @@ class Pullback(_Derivative):
         jaxpr, in_tree, _, _, nonzeros = self.structure
         inputs = [ad.UndefinedPrimal(var.aval) for var in jaxpr.invars]
         results = ad.backward_pass(jaxpr, self.residuals, inputs, select(nonzeros, cotangents))
-        return in_tree.unflatten(map(materialise, results))
+        return in_tree.unflatten(map(ad.materialise, results))
 
 
 class Transpose(Pullback):

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cotan._core import errors, hooks
-from cotan._core.array import typeof
+import numpy as np
+
+from cotan._core import dtypes, errors, hooks
+from cotan._core.array import to_array, typeof
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, Literal, eval_jaxpr, memoised
 from cotan._core.lists import merge, select
 from cotan._core.primitive import Primitive
@@ -73,6 +75,13 @@ def is_undefined_primal(x: Any) -> bool:
 def instantiate_zeros(tangent: Any) -> Any:
     """An array in place of a `Zero`."""
     return hooks.zeros(tangent.aval) if type(tangent) is Zero else tangent
+
+
+def materialise(tangent: Any) -> Any:
+    """A tangent as users get it: an array, or a NumPy array of dtype float0 for an integer's."""
+    if type(tangent) is not Zero:
+        return to_array(tangent)
+    return np.zeros(tangent.aval.shape, dtypes.float0) if tangent.aval.kind == "0" else hooks.zeros(tangent.aval)
 
 
 def add_tangents(x: Any, y: Any) -> Any:
@@ -216,7 +225,7 @@ def _after(start: int, count: int) -> list[bool]:
 def backward_pass(
     jaxpr: Jaxpr, consts: Sequence[Any], primals_in: Sequence[Any], cotangents: Sequence[Any]
 ) -> list[Any]:
-    """Transpose a jaxpr that is linear in the inputs given as `UndefinedPrimal`: a cotangent or `Zero` for each input."""
+    """Transpose a jaxpr that is linear in the inputs given as `UndefinedPrimal`: a cotangent or `Zero` for each."""
     known = dict(zip(jaxpr.constvars, consts, strict=True))
     known.update((var, x) for var, x in zip(jaxpr.invars, primals_in, strict=True) if type(x) is not UndefinedPrimal)
     totals: dict[Any, Any] = {}
@@ -262,6 +271,17 @@ def backward_pass(
     finally:
         state.source = outer_source
     return [take(var) for var in jaxpr.invars]
+
+
+def transpose_function(
+    function: Callable[..., Sequence[Any]], args: Sequence[Any], cotangents: Sequence[Any]
+) -> list[Any]:
+    """A transpose rule for a flat function, which may also do work that is not linear on its known arguments."""
+    linear = [type(x) is UndefinedPrimal for x in args]
+    inputs = [pe.PartialVal.unknown(x.aval) if flag else pe.PartialVal.known(x) for x, flag in zip(args, linear)]
+    jaxpr, results, residuals = pe.trace_to_jaxpr_nounits(function, inputs)
+    incoming = select([not result.is_known() for result in results], cotangents)
+    return merge(linear, [None] * len(args), backward_pass(jaxpr, residuals, select(linear, args), incoming))
 
 
 @memoised

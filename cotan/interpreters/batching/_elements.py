@@ -8,10 +8,11 @@ import numpy as np
 
 from cotan._core import dtypes, hooks
 from cotan._core.array import typeof
-from cotan._core.avals import canonicalize_axis
+from cotan._core.avals import canonicalize_axis, mapped_aval, unmapped_aval
 from cotan._core.source import with_user_line
 from cotan._core.trace import TraceTag, named_axis, set_current_trace, state
-from cotan.interpreters.batching._trace import AxisData, BatchTrace, move_batch_axis
+from cotan.interpreters.ad import Zero
+from cotan.interpreters.batching._trace import AxisData, BatchTrace, batch_flat, move_batch_axis
 
 Vmappable = Elt = MapSpec = AxisSize = Any
 GetIdx = Callable[[], Any]
@@ -97,6 +98,30 @@ def matchaxis(axis_name: Hashable, sz: int, mesh_axis: Any, src: Any, dst: Any, 
     if aval.kind == "0" and src is None:
         return np.zeros((*aval.shape[:dst], sz, *aval.shape[dst:]), dtypes.float0)
     return move_batch_axis(x, sz, src, dst)
+
+
+def match_axes(
+    axis_data: AxisData, sources: Sequence[Any], targets: Sequence[Any], values: Sequence[Any], sum_match: bool = False
+) -> list[Any]:
+    """`matchaxis` for each value. A `Zero` among them has the type of one example, and gets the type of the batch."""
+    return [
+        Zero(unmapped_aval(axis_data.size, None if target is zero_if_mapped else target, x.aval))
+        if type(x) is Zero
+        else matchaxis(axis_data.name, axis_data.size, axis_data.explicit_mesh_axis, source, target, x, sum_match)
+        for source, target, x in zip(sources, targets, values, strict=True)
+    ]
+
+
+def batch_with_zeros(
+    function: Callable[..., Sequence[Any]],
+    axis_data: AxisData,
+    args: Sequence[Any],
+    dims: Sequence[Any],
+    tag: TraceTag | None = None,
+) -> tuple[list[Any], list[Any]]:
+    """`batch_flat` for arguments that may be `Zero`. One that comes out is unbatched; see `match_axes`."""
+    values = [Zero(mapped_aval(axis_data.size, dim, x.aval)) if type(x) is Zero else x for x, dim in zip(args, dims)]
+    return batch_flat(function, axis_data, values, [None if type(x) is Zero else d for x, d in zip(args, dims)], tag)
 
 
 def to_elt(trace: BatchTrace, get_idx: GetIdx, x: Vmappable, spec: MapSpec) -> Elt:

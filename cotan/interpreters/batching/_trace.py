@@ -149,14 +149,14 @@ def batch_flat(
     """A flat function's outputs on a batch, and the batch axis of each. `tag` re-enters a trace."""
     parent = state.trace
     trace = BatchTrace(parent, tag or TraceTag(), axis_data)
+    was_ended, trace.tag.ended = trace.tag.ended, False
     state.trace = trace
     try:
         with named_axis(axis_data.name, axis_data.size):
             outputs = function(*[trace.wrap(x, dim) for x, dim in zip(args, dims, strict=True)])
     finally:
         state.trace = parent
-        if tag is None:
-            trace.tag.ended = True
+        trace.tag.ended = was_ended or tag is None
     pairs = [trace.to_batch_info(x) for x in outputs]
     return [x for x, _ in pairs], [dim for _, dim in pairs]
 
