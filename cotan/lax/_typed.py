@@ -1,0 +1,41 @@
+"""Small tools for rules and expansions, which must keep their types exact: nothing here narrows 64 bits."""
+
+from typing import Any
+
+from cotan._core import dtypes
+from cotan._core.array import scalar_like, typeof
+from cotan._core.typing import DType, Shape
+from cotan.lax._convert import convert
+from cotan.lax._creation import iota_p
+from cotan.lax._logic import select_n_p
+from cotan.lax._shapes import reshape
+
+
+def cast(x: Any, dtype: DType) -> Any:
+    """`x` in the given dtype. If it has that already, it stays as weak as it is."""
+    return x if typeof(x).dtype == dtype else convert(x, dtype)
+
+
+def index_dtype(limit: int) -> DType:
+    """The type in which to count up to `limit`."""
+    return dtypes.int32 if limit < 2**31 else dtypes.int64
+
+
+def counting(shape: Shape, axis: int = 0, dtype: DType | None = None) -> Any:
+    """Each element's index along `axis`."""
+    return iota_p.bind(dtype=dtype or index_dtype(shape[axis]), shape=shape, dimension=axis, sharding=None)
+
+
+def positions_like(x: Any) -> Any:
+    """Each element's place in row-major order."""
+    aval = typeof(x)
+    return reshape(counting((aval.size,)), aval.shape)
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """`select` for operands that broadcast as those of `add` do."""
+    return select_n_p.bind(condition, if_false, if_true)
+
+
+def zero_unless(condition: Any, x: Any) -> Any:
+    return where(condition, x, scalar_like(x, 0))
