@@ -93,10 +93,11 @@ class ArrayImpl(Array):
     `_pending` (whose `result()` waits for it) is at work, and after deletion.
     """
 
-    __slots__ = ("_value", "_pending")
+    __slots__ = ("_value", "_pending", "_sharding")
     __hash__ = None  # type: ignore[assignment]
     _value: Any
     _pending: Any
+    _sharding: Any  # set only by `device_put`
 
     def __init__(self, aval: ShapedArray, value: np.ndarray | None) -> None:
         self.aval = aval
