@@ -19,6 +19,7 @@ from cotan._core.config import (
     numpy_rank_promotion,
     threefry_partitionable,
 )
+from cotan._core.contexts import checking_leaks, disable_jit, enable_custom_prng, legacy_prng_key
 from cotan._core.devices import (
     Device,
     default_backend,
@@ -46,7 +47,6 @@ _SUBMODULES = (
 ).split()
 # The names that load on first use, under the module that defines them.
 _LAZY = {
-    "_core.contexts": "checking_leaks disable_jit",
     "_core.sharding": "NamedSharding P",
     "_transforms.autodiff": "grad hessian jacfwd jacobian jacrev jvp linear_transpose linearize value_and_grad vjp",
     "_transforms.jit": "clear_caches eval_shape jit make_jaxpr",
@@ -63,6 +63,7 @@ __all__ = [
     "Shard",
     "block_until_ready",
     "check_tracer_leaks",
+    "checking_leaks",
     "config",
     "copy_to_host_async",
     "debug_infs",
@@ -75,12 +76,15 @@ __all__ = [
     "device_get",
     "device_put",
     "devices",
+    "disable_jit",
     "enable_checks",
+    "enable_custom_prng",
     "enable_x64",
     "ensure_compile_time_eval",
     "explain_cache_misses",
     "float0",
     "lax",
+    "legacy_prng_key",
     "local_device_count",
     "local_devices",
     "log_compiles",

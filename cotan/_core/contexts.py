@@ -3,6 +3,19 @@
 from contextlib import AbstractContextManager
 
 from cotan._core import config
+from cotan._core.config import Option
+
+enable_custom_prng = Option("jax_enable_custom_prng", False, "Make `random.PRNGKey` give typed keys.", traced=True)
+legacy_prng_key = Option(
+    "jax_legacy_prng_key",
+    "allow",
+    "What to do about a raw uint32 key.",
+    traced=True,
+    choices=("allow", "warn", "error"),
+)
+high_dynamic_range_gumbel = Option(
+    "jax_high_dynamic_range_gumbel", False, "Make 'high' the default mode of `random.gumbel`.", traced=True
+)
 
 
 def disable_jit(disable: bool = True) -> AbstractContextManager[None]:

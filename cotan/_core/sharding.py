@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cotan._core.devices import Device
+from cotan._core.source import with_user_line
 from cotan._core.typing import Shape
 
 
@@ -175,3 +176,10 @@ def make_single_device_sharding(device: Device, *, memory_kind: str | None = Non
 def unsharded(ndim: int) -> NamedSharding:
     """The sharding of an abstract value that is not split."""
     return NamedSharding(empty_mesh, PartitionSpec(*[None] * ndim))
+
+
+def check_unsplit(out_sharding: Any) -> None:
+    """Refuse an `out_sharding` argument that asks for a result split over devices."""
+    spec = getattr(out_sharding, "spec", out_sharding)
+    if spec is not None and not (isinstance(spec, PartitionSpec) and all(axes is None for axes in spec)):
+        raise ValueError(with_user_line(f"out_sharding={out_sharding!r} needs a mesh, and none is set. Pass None."))

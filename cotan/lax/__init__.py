@@ -13,6 +13,7 @@ from cotan.lax import (
     _logic,
     _precision,
     _reductions,
+    _rng,
     _scatter,
     _shapes,
     _slicing,
@@ -28,6 +29,7 @@ from cotan.lax._gather import *
 from cotan.lax._logic import *
 from cotan.lax._precision import *
 from cotan.lax._reductions import *
+from cotan.lax._rng import *
 from cotan.lax._scatter import *
 from cotan.lax._shapes import *
 from cotan.lax._slicing import *
@@ -44,6 +46,7 @@ __all__ += _gather.__all__
 __all__ += _logic.__all__
 __all__ += _precision.__all__
 __all__ += _reductions.__all__
+__all__ += _rng.__all__
 __all__ += _scatter.__all__
 __all__ += _shapes.__all__
 __all__ += _slicing.__all__
