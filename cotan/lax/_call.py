@@ -99,6 +99,26 @@ class Jit(Builtin):
 jit_p = Jit("jit")
 
 
+@memoised
+def dependent_outputs(jaxpr: ClosedJaxpr, flagged: Sequence[bool], possibly: bool) -> list[bool]:
+    """Which outputs depend on a flagged input, looking inside calls but inside no other primitive.
+
+    With `possibly` the answer errs towards yes, and effects count as flagged inputs; otherwise it errs towards no.
+    """
+    reached = set(select(flagged, jaxpr.invars))
+    for eqn in jaxpr.eqns:
+        if possibly and eqn.effects:
+            reached.update(eqn.outvars)
+        elif reached.isdisjoint(eqn.invars):
+            continue
+        elif eqn.primitive is jit_p:
+            inside = dependent_outputs(eqn.params["jaxpr"], [atom in reached for atom in eqn.invars], possibly)
+            reached.update(select(inside, eqn.outvars))
+        elif possibly or eqn.primitive not in pe.custom_partial_eval_rules:
+            reached.update(eqn.outvars)
+    return [atom in reached for atom in jaxpr.outvars]
+
+
 def composite(function: F, *, compile_from: int | None = None) -> F:
     """Make a function of many primitives cheap to trace: it is traced once for each set of types, and then called.
 
