@@ -4,6 +4,7 @@ from cotan._core.lazy import lazy_attributes
 from cotan.lax import (
     _addressing,
     _arithmetic,
+    _cond,
     _convert,
     _creation,
     _dot,
@@ -11,15 +12,19 @@ from cotan.lax import (
     _elementary,
     _gather,
     _logic,
+    _loops,
     _precision,
     _reductions,
     _rng,
+    _scan,
     _scatter,
     _shapes,
     _slicing,
+    _while,
 )
 from cotan.lax._addressing import *
 from cotan.lax._arithmetic import *
+from cotan.lax._cond import *
 from cotan.lax._convert import *
 from cotan.lax._creation import *
 from cotan.lax._dot import *
@@ -27,16 +32,20 @@ from cotan.lax._dynamic import *
 from cotan.lax._elementary import *
 from cotan.lax._gather import *
 from cotan.lax._logic import *
+from cotan.lax._loops import *
 from cotan.lax._precision import *
 from cotan.lax._reductions import *
 from cotan.lax._rng import *
+from cotan.lax._scan import *
 from cotan.lax._scatter import *
 from cotan.lax._shapes import *
 from cotan.lax._slicing import *
+from cotan.lax._while import *
 
 __all__ = ["linalg"]
 __all__ += _addressing.__all__
 __all__ += _arithmetic.__all__
+__all__ += _cond.__all__
 __all__ += _convert.__all__
 __all__ += _creation.__all__
 __all__ += _dot.__all__
@@ -44,10 +53,13 @@ __all__ += _dynamic.__all__
 __all__ += _elementary.__all__
 __all__ += _gather.__all__
 __all__ += _logic.__all__
+__all__ += _loops.__all__
 __all__ += _precision.__all__
 __all__ += _reductions.__all__
 __all__ += _rng.__all__
+__all__ += _scan.__all__
 __all__ += _scatter.__all__
 __all__ += _shapes.__all__
 __all__ += _slicing.__all__
+__all__ += _while.__all__
 __getattr__ = lazy_attributes(__name__, ["linalg"])

@@ -37,11 +37,10 @@ def trace_body(
     caller: str, function: Any, in_tree: PyTreeDef, avals: Sequence[Any], adapter: Callable[..., Any] = _direct
 ) -> Body:
     """Trace `adapter(function, *args)`, once for each set of types for as long as `function` lives."""
-    # A bound method is a new object at each look-up, so its trace lives as long as its owner.
-    owner, method = (function.__self__, function.__func__) if hasattr(function, "__func__") else (function, None)
-    key = (adapter, method, id(owner), in_tree, settings.key, state.axes, *avals)
+    key = (adapter, in_tree, settings.key, state.axes, *avals)
     try:
-        cache = _traces.setdefault(owner, {})
+        # A callable that defines equality, such as a bound method, may equal one that behaves differently.
+        cache = _traces.setdefault(function, {}) if type(function).__eq__ is object.__eq__ else {}
     except TypeError:
         cache = {}
     if (found := cache.get(key)) is not None:
@@ -69,6 +68,10 @@ def trace_body(
             cache.clear()
         cache[key] = body
     return body
+
+
+def clear_traces() -> None:
+    _traces.clear()
 
 
 def flatten_arrays(tree: PyTree) -> tuple[list[Any], PyTreeDef]:
@@ -143,7 +146,9 @@ def check_types(name: str, found: Sequence[Any], expected: Sequence[Any]) -> Non
         raise TypeError(f"{name}: expected values of types {list(expected)}, but got {list(found)}.")
 
 
-def rewired(jaxpr: ClosedJaxpr, invars: Sequence[Any] | None = None, outvars: Sequence[Any] | None = None) -> ClosedJaxpr:
+def rewired(
+    jaxpr: ClosedJaxpr, invars: Sequence[Any] | None = None, outvars: Sequence[Any] | None = None
+) -> ClosedJaxpr:
     """The same equations with other lists of inputs or outputs."""
     invars, outvars = jaxpr.invars if invars is None else invars, jaxpr.outvars if outvars is None else outvars
     return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(invars=invars, outvars=outvars))
@@ -174,6 +179,28 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             inner = set(jaxprs_in_params(eqn.params)) - seen
             seen |= inner
             pending.extend(inner)
+
+
+@memoised
+def without_effects(jaxpr: Any) -> Any:
+    """A jaxpr, open or closed, without the equations that are there only for their effects."""
+    if type(jaxpr) is ClosedJaxpr:
+        return jaxpr.replace(jaxpr=without_effects(jaxpr.jaxpr)) if jaxpr.effects else jaxpr
+
+    def silenced(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(silenced, value))
+        return without_effects(value) if isinstance(value, (Jaxpr, ClosedJaxpr)) else value
+
+    eqns = []
+    for eqn in jaxpr.eqns:
+        if eqn.effects and not eqn.outvars:
+            continue
+        if eqn.effects and any(jaxprs_in_params(eqn.params)):
+            params = {name: silenced(value) for name, value in eqn.params.items()}
+            eqn = eqn.replace(params=params, effects=frozenset().union(*[x.effects for x in jaxprs_in_params(params)]))
+        eqns.append(eqn)
+    return jaxpr.replace(eqns=eqns)
 
 
 def interpreting() -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from cotan._core import dtypes, hooks
 from cotan._core.array import is_array_like, scalar_like, to_array, typeof
-from cotan._core.avals import same_type, unmapped_aval
+from cotan._core.avals import same_type
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params, memoised
 from cotan._core.lists import merge, partition, select, split_list
@@ -98,7 +98,9 @@ def _agreeing(derive: Callable[[ClosedJaxpr, Any], Any], branches: Branches) -> 
     """Transform each branch with `derive(branch, forced) -> (jaxpr, flags)`, so that all give the same flags."""
     results = [derive(branch, False) for branch in branches]
     flags = either(*[found for _, found in results])
-    return tuple(new if found == flags else derive(old, flags)[0] for old, (new, found) in zip(branches, results)), flags
+    return tuple(
+        new if found == flags else derive(old, flags)[0] for old, (new, found) in zip(branches, results)
+    ), flags
 
 
 class Cond(Builtin):
@@ -131,7 +133,9 @@ class Cond(Builtin):
         derived, nonzeros_out = _agreeing(lambda branch, forced: ad.jvp_jaxpr(branch, nonzeros, forced), branches)
         results = self.bind(*primals, *select(nonzeros, tangents[1:]), branches=derived)
         outputs, given = split_list(results, len(nonzeros_out))
-        return outputs, merge(nonzeros_out, map(ad.Zero.from_primal_value, select(negated(nonzeros_out), outputs)), given)
+        return outputs, merge(
+            nonzeros_out, map(ad.Zero.from_primal_value, select(negated(nonzeros_out), outputs)), given
+        )
 
     def partial_eval(self, trace: pe.JaxprTrace, index: Any, *args: Any, branches: Branches) -> list[Any]:
         if trace.owns(index):

@@ -16,7 +16,7 @@ from cotan.lax._bodies import all_equations
 from cotan.lax._builtin import Builtin
 from cotan.lax._creation import full_like, iota
 from cotan.lax._dynamic import dynamic_index_in_dim
-from cotan.lax._logic import select
+from cotan.lax._logic import select_n_p
 from cotan.lax._reductions import reduce_max, reduce_or
 from cotan.lax._scan import bind_scan
 
@@ -26,14 +26,19 @@ def any_lane(mask: Any) -> Any:
     return reduce_or(mask, tuple(range(ndim))) if ndim else mask
 
 
-def spread(mask: Any, like: Any) -> Any:
-    """A value for each lane, repeated to the shape of `like`, whose leading axes are the lanes."""
-    ndim, shape = typeof(mask).ndim, typeof(like).shape
-    return mask if ndim in (0, len(shape)) else hooks.broadcast_in_dim(mask, shape, tuple(range(ndim)))
+def largest(counts: Any) -> Any:
+    """The largest of the lanes' counts, or zero if there are no lanes."""
+    return reduce_max(counts, tuple(range(typeof(counts).ndim))) if typeof(counts).size else scalar_like(counts, 0)
 
 
 def select_lanes(mask: Any, on_true: Any, on_false: Any) -> Any:
-    return on_true if typeof(on_true).kind == "0" else select(spread(mask, on_true), on_true, on_false)
+    """Choose lane by lane between two arrays whose leading axes are those of `mask`."""
+    ndim, aval = typeof(mask).ndim, typeof(on_true)
+    if aval.kind == "0":
+        return on_true
+    if 0 < ndim < aval.ndim:
+        mask = hooks.broadcast_in_dim(mask, aval.shape, tuple(range(ndim)))
+    return select_n_p.bind(mask, on_false, on_true)
 
 
 def borrow_lane(active: Any, *values: Any) -> list[Any]:
@@ -46,7 +51,7 @@ def borrow_lane(active: Any, *values: Any) -> list[Any]:
     if not shape[0]:
         return list(values)
     lanes = iota(dtypes.int32, shape[0])
-    lender = reduce_max(select(active, lanes, full_like(lanes, 0)), (0,))
+    lender = reduce_max(select_lanes(active, lanes, full_like(lanes, 0)), (0,))
     lent = [dynamic_index_in_dim(stop_gradient(x), lender, 0, keepdims=False) for x in values]
     return [select_lanes(active, x, batching.broadcast(y, shape[0], 0)) for x, y in zip(values, lent)]
 
@@ -73,14 +78,19 @@ class ActiveLanes(Builtin):
         return borrow_lane(active, *values) if borrow else self.bind(*primals, borrow=False), cut
 
     def transpose(self, cotangents: Sequence[Any], active: Any, *values: Any, borrow: bool) -> list[Any]:
-        return [None, *[x if type(x) is ad.Zero else select_lanes(active, x, hooks.zeros(typeof(x))) for x in cotangents]]
+        return [
+            None,
+            *[x if type(x) is ad.Zero else select_lanes(active, x, hooks.zeros(typeof(x))) for x in cotangents],
+        ]
 
     def batch(self, args: Sequence[Any], dims: Sequence[Any], *, borrow: bool) -> Any:
         size = batching.batch_size(args, dims)
         # Unless the mask differs along the new axis, a value that does not can stay as it is.
         moved = [dim is not None or dims[0] is not None for dim in dims[1:]]
         kept, values = partition(moved, zip(args[1:], dims[1:]))
-        outputs = self.bind(*[batching.bdim_at_front(x, dim, size) for x, dim in [(args[0], dims[0]), *values]], borrow=borrow)
+        outputs = self.bind(
+            *[batching.bdim_at_front(x, dim, size) for x, dim in [(args[0], dims[0]), *values]], borrow=borrow
+        )
         shared = self.bind(args[0], *[x for x, _ in kept], borrow=borrow) if kept else []
         return merge(moved, shared, outputs), [0 if flag else None for flag in moved]
 
@@ -108,8 +118,7 @@ class LaneMax(Builtin):
         return x
 
     def batch(self, args: Sequence[Any], dims: Sequence[Any]) -> Any:
-        (x,) = args
-        return self.bind(reduce_max(x, (0,)) if typeof(x).size else scalar_like(x, 0)), None
+        return self.bind(largest(args[0])), None
 
 
 lane_max_p = LaneMax("lane_max")
@@ -133,7 +142,9 @@ def map_lanes(function: Callable[..., Sequence[Any]], size: int, args: Sequence[
     return bind_scan(body, consts, [], xs, size)
 
 
-def lane_by_lane(primitive: Primitive, size: int, args: Sequence[Any], dims: Sequence[Any], params: dict[str, Any]) -> Any:
+def lane_by_lane(
+    primitive: Primitive, size: int, args: Sequence[Any], dims: Sequence[Any], params: dict[str, Any]
+) -> Any:
     """A batching rule that loops over the lanes, so that each has exactly the effects that it would have alone."""
     outputs = map_lanes(lambda *parts: primitive.bind(*parts, **params), size, args, dims)
     return outputs, [0] * len(outputs)

@@ -1,12 +1,10 @@
 """Loops written on `scan` and `while_loop`, and the parallel prefix scan."""
 
-import builtins
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from cotan._core import dtypes
-from cotan._core.array import scalar, scalar_like, to_array, typeof
+from cotan._core.array import scalar_like, to_array
 from cotan._core.avals import canonicalize_axis, mapped_aval
 from cotan._core.config import settings
 from cotan._core.source import with_user_line
@@ -38,7 +36,9 @@ def _bounds(lower: Any, upper: Any) -> tuple[Any, Any]:
     """The bounds of a `fori_loop` as scalars of one dtype."""
     lower, upper = to_array(lower), to_array(upper)
     if lower.shape or upper.shape:
-        raise TypeError(with_user_line(f"fori_loop: the bounds must be scalars, but got {lower.aval} and {upper.aval}."))
+        raise TypeError(
+            with_user_line(f"fori_loop: the bounds must be scalars, but got {lower.aval} and {upper.aval}.")
+        )
     if lower.dtype == upper.dtype:
         return lower, upper
     if lower.aval.kind in "iu" and upper.aval.kind in "iu" and (lower.weak_type or upper.weak_type):
@@ -64,7 +64,9 @@ def fori_loop(
     lower, upper = _bounds(lower, upper)
     length = None if known[0] is None or known[1] is None else max(int(known[1]) - int(known[0]), 0)
     if length is None and unroll not in (None, False, 1):
-        raise ValueError(with_user_line("Can only use `unroll` in `fori_loop` if the loop bounds are statically known."))
+        raise ValueError(
+            with_user_line("Can only use `unroll` in `fori_loop` if the loop bounds are statically known.")
+        )
     carry, value_tree = bodies.flatten_arrays(init_val)
     if settings.jax_disable_jit and length is not None:
         value = value_tree.unflatten(carry)

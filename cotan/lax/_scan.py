@@ -82,7 +82,7 @@ def unknown_carries(jaxpr: ClosedJaxpr, unknowns: Sequence[bool], num_consts: in
     return settle(carry, lambda flags: pe.partial_eval_jaxpr_nounits(jaxpr, consts + flags + xs, flags + ys)[2])
 
 
-class _Split(NamedTuple):
+class SplitBody(NamedTuple):
     """A scan's body in three parts: what can be computed before the loop, the known loop, and the unknown loop."""
 
     hoisted: ClosedJaxpr  # from the known constants to the residuals that are the same at every step
@@ -94,7 +94,7 @@ class _Split(NamedTuple):
 
 
 @memoised
-def _split(jaxpr: ClosedJaxpr, unknowns: Sequence[bool], num_consts: int, num_carry: int) -> _Split:
+def split_body(jaxpr: ClosedJaxpr, unknowns: Sequence[bool], num_consts: int, num_carry: int) -> SplitBody:
     consts, _, xs = split_list(unknowns, num_consts, num_carry)
     carry = unknown_carries(jaxpr, unknowns, num_consts, num_carry)
     forced = carry + [False] * (len(jaxpr.outvars) - num_carry)
@@ -106,20 +106,20 @@ def _split(jaxpr: ClosedJaxpr, unknowns: Sequence[bool], num_consts: int, num_ca
     varying = dependent_outputs(known, per_step, True)[len(outputs) :]
     invariant, stepwise = partition(varying, residuals)
     pure = known.jaxpr.replace(outvars=invariant, eqns=[eqn for eqn in known.eqns if not eqn.effects])
-    hoisted = rewired(_pruned(known.replace(jaxpr=pure)), known_consts)
+    hoisted = rewired(pruned(known.replace(jaxpr=pure)), known_consts)
 
     # A residual that is a slice of xs, or that is being stacked already, is not stacked again.
     slices = known_xs + outputs[len(known_carry) :]
     slices += [atom for atom in dict.fromkeys(stepwise) if atom not in slices]
-    known = _pruned(rewired(known, outvars=outputs[: len(known_carry)] + slices[len(known_xs) :]))
+    known = pruned(rewired(known, outvars=outputs[: len(known_carry)] + slices[len(known_xs) :]))
 
     residual_vars, loop_vars, x_vars = split_list(unknown.invars, len(residuals), sum(consts) + sum(carry))
     invariant_vars, stepwise_vars = partition(varying, residual_vars)
     unknown = rewired(unknown, invariant_vars + loop_vars + stepwise_vars + x_vars)
-    return _Split(hoisted, known, unknown, consts + carry + xs, unknowns_out, [slices.index(x) for x in stepwise])
+    return SplitBody(hoisted, known, unknown, consts + carry + xs, unknowns_out, [slices.index(x) for x in stepwise])
 
 
-def _pruned(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+def pruned(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     return pe.dce_closed_jaxpr(jaxpr, [True] * len(jaxpr.outvars), True)[0]
 
 
@@ -180,7 +180,7 @@ class Scan(Builtin):
         carry_out, ys = split_list(jaxpr.out_avals, num_carry)
         bodies.check_types("scan", avals, consts + carry + [unmapped_aval(length, 0, x) for x in xs])
         bodies.check_types("scan", carry_out, carry)
-        return carry_out + [unmapped_aval(length, 0, y).strip_weak_type() for y in ys]
+        return carry_out + [unmapped_aval(length, 0, y) for y in ys]
 
     def effects(self, *avals: Any, jaxpr: ClosedJaxpr, **params: Any) -> frozenset[Any]:
         return jaxpr.effects
@@ -200,7 +200,9 @@ class Scan(Builtin):
                 y[i, ...] = result._numpy()
         return bodies.with_types(carry, carry_avals) + [ArrayImpl(aval, y) for aval, y in zip(y_avals, ys)]
 
-    def jvp(self, primals: Any, tangents: Any, *, jaxpr: ClosedJaxpr, num_consts: int, num_carry: int, **params: Any) -> Any:
+    def jvp(
+        self, primals: Any, tangents: Any, *, jaxpr: ClosedJaxpr, num_consts: int, num_carry: int, **params: Any
+    ) -> Any:
         def bind(args: list[Any], body: ClosedJaxpr, num_consts: int, num_carry: int) -> list[Any]:
             return self.bind(*args, jaxpr=body, num_consts=num_consts, num_carry=num_carry, **params)
 
@@ -208,10 +210,10 @@ class Scan(Builtin):
 
     def _run_known(
         self, args: Sequence[Any], unknowns: Sequence[bool], params: dict[str, Any]
-    ) -> tuple[_Split, list[Any], list[Any], dict[str, Any]]:
+    ) -> tuple[SplitBody, list[Any], list[Any], dict[str, Any]]:
         """Run the known part. Gives the split, the known outputs, and the unknown loop's arguments and parameters."""
         sizes = params["num_consts"], params["num_carry"]
-        split = _split(params["jaxpr"], unknowns, *sizes)
+        split = split_body(params["jaxpr"], unknowns, *sizes)
         groups = map(partition, split_list(split.unknowns_in, *sizes), split_list(args, *sizes))
         (consts, other_consts), (carry, other_carry), (xs, other_xs) = groups
         results = []
@@ -264,7 +266,9 @@ class Scan(Builtin):
             out_axes = axes + [None] * (len(jaxpr.outvars) - len(axes))
             return batching.batch_jaxpr_to(jaxpr, axis_data, const_dims + axes + slice_dims, out_axes)
 
-        batched = settle([dim is not None for dim in carry_dims], lambda flags: [d is not None for d in derive(flags)[1]])
+        batched = settle(
+            [dim is not None for dim in carry_dims], lambda flags: [d is not None for d in derive(flags)[1]]
+        )
         body, dims_out = derive(batched)
         carry = [
             batching.broadcast(x, axis_data.size, 0) if flag and dim is None else x
@@ -299,7 +303,9 @@ def bind_scan(
     body, constant = bodies.lift_constant_carries(body, len(consts), len(carry))
     carry, lifted = partition(constant, carry)
     sizes = {"num_consts": len(consts) + len(lifted), "num_carry": len(carry)}
-    results = scan_p.bind(*consts, *lifted, *carry, *xs, jaxpr=body, length=length, reverse=reverse, unroll=unroll, **sizes)
+    results = scan_p.bind(
+        *consts, *lifted, *carry, *xs, jaxpr=body, length=length, reverse=reverse, unroll=unroll, **sizes
+    )
     return merge(constant, results, lifted) + results[len(carry) :]
 
 

@@ -5,14 +5,13 @@ from typing import Any
 
 from cotan._core import dtypes
 from cotan._core.array import typeof
-from cotan._core.avals import unmapped_aval
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Var, memoised
 from cotan._core.lists import merge, partition, select, split_list
 from cotan._core.source import with_user_line
-from cotan._core.staging import function_name, trace_closed
-from cotan._core.trace import Tracer, concrete_value
-from cotan._core.tree import LEAF, PyTreeDef, leaf_paths, treedef_tuple
+from cotan._core.staging import function_name
+from cotan._core.trace import concrete_value
+from cotan._core.tree import LEAF, PyTreeDef, treedef_tuple
 from cotan._core.typing import PyTree
 from cotan.interpreters import batching
 from cotan.interpreters import partial_eval as pe
@@ -20,7 +19,8 @@ from cotan.lax import _bodies as bodies
 from cotan.lax import _lanes as lanes
 from cotan.lax._bodies import either, rewired, settle
 from cotan.lax._builtin import Builtin
-from cotan.lax._scan import jvp_loop, unknown_carries
+from cotan.lax._reductions import reduce_or
+from cotan.lax._scan import jvp_loop
 
 __all__ = ["while_loop", "while_p"]
 
@@ -48,18 +48,17 @@ def _dce_loop(
     return cond, body, cond_used[:cond_nconsts], body_used[:body_nconsts], carry
 
 
-@memoised
-def _marking_lanes(body: ClosedJaxpr, cond: ClosedJaxpr, batched: Sequence[bool]) -> ClosedJaxpr:
-    """A batched body that takes the condition's constants too, and marks the lanes that have not finished."""
-    cond_nconsts = len(cond.invars) - len(body.outvars)
-
-    def marked(*args: Any) -> list[Any]:
-        (active,) = cond(*args[:cond_nconsts], *args[-len(body.outvars) :])
-        if typeof(active).ndim > 1:
-            active = lanes.reduce_or(active, tuple(range(1, typeof(active).ndim)))
-        return body(*lanes.mark_active(active, args[cond_nconsts:], batched))
-
-    return trace_closed(marked, cond.in_avals[:cond_nconsts] + body.in_avals)
+def _bind_lanes(cond: ClosedJaxpr, body: ClosedJaxpr, args: list[Any], batched: list[bool]) -> list[Any]:
+    """Run a loop whose lanes, first in each batched argument, stop at different times."""
+    params = loop_params(cond, body)
+    if cond.effects or not any(aval.kind in "fc" for aval in body.out_avals):
+        return while_p.bind(*args, **params)
+    # A lane that takes no step at all may hold values whose derivative is NaN.
+    carry = args[len(args) - len(body.outvars) :]
+    (starts,) = cond(*args[: params["cond_nconsts"]], *carry)
+    active = starts if typeof(starts).ndim == 1 else reduce_or(starts, tuple(range(1, typeof(starts).ndim)))
+    results = while_p.bind(*lanes.mark_active(active, args, batched), **params)
+    return [lanes.select_lanes(active, *pair) for pair in zip(results, carry)]
 
 
 class While(Builtin):
@@ -98,7 +97,9 @@ class While(Builtin):
             carry = [lanes.select_lanes(active, *pair) for pair in zip(stepped, carry)] if active.ndim else stepped
         return bodies.with_types(carry, avals)
 
-    def jvp(self, primals: Any, tangents: Any, *, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int) -> Any:
+    def jvp(
+        self, primals: Any, tangents: Any, *, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
+    ) -> Any:
         num_carry = len(body_jaxpr.outvars)
 
         def bind(args: list[Any], body: ClosedJaxpr, num_consts: int, _: int) -> list[Any]:
@@ -128,21 +129,29 @@ class While(Builtin):
         together = lanes.uses_axis(cond, axis_data.name) or lanes.uses_axis(body, axis_data.name)
         if diverges and (cond.effects or body.effects) and not together:
             return lanes.lane_by_lane(self, axis_data.size, args, dims, params)
-        cond_consts, body_consts, carry = split_list(args, *sizes)
+        targets = cond_dims + body_dims + axes
         if diverges:
-            axes = [0] * len(carry)
-            body_consts = [x if dim is None else batching.moveaxis(x, dim, 0) for x, dim in zip(body_consts, body_dims)]
-            body_dims = [None if dim is None else 0 for dim in body_dims]
+            targets = [None if dim is None else 0 for dim in cond_dims + body_dims] + [0] * len(axes)
+        args = [
+            x if to is None else batching.move_batch_axis(x, axis_data.size, dim, to)
+            for x, dim, to in zip(args, dims, targets)
+        ]
+        cond_dims, body_dims, axes = split_list(targets, *sizes)
         cond = batching.batch_jaxpr_to(cond, axis_data, cond_dims + axes, [0 if diverges else None])[0]
         body = batching.batch_jaxpr_to(body, axis_data, body_dims + axes, axes)[0]
-        if diverges and any(aval.kind in "fc" for aval in body.out_avals) and not (together or cond.effects):
-            body = _marking_lanes(body, cond, [dim is not None for dim in body_dims + axes])
-            body_consts = cond_consts + body_consts
-        carry = [
-            x if axis is None else batching.move_batch_axis(x, axis_data.size, dim, axis)
-            for x, dim, axis in zip(carry, carry_dims, axes)
-        ]
-        return bind_while(cond, body, cond_consts, body_consts, carry), axes
+        if diverges and not together:
+            return _bind_lanes(cond, body, args, [dim is not None for dim in targets]), axes
+        return self.bind(*args, **loop_params(cond, body)), axes
+
+    def partial_eval(self, trace: pe.JaxprTrace, *args: Any, **params: Any) -> list[Any]:
+        from cotan.lax import _while_reverse  # which is written on this module
+
+        return _while_reverse.partial_eval(trace, args, params["cond_jaxpr"], params["body_jaxpr"])
+
+    def transpose(self, cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Any]:
+        from cotan.lax import _while_reverse
+
+        return _while_reverse.transpose(cotangents, args, params["cond_jaxpr"], params["body_jaxpr"])
 
     def dce(self, used_outputs: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
         old = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
@@ -150,14 +159,14 @@ class While(Builtin):
         used = cond_consts + body_consts + carry
         if (cond, body) == old:
             return used, eqn
-        params = _params(cond, body)
+        params = loop_params(cond, body)
         return used, eqn.replace(invars=select(used, eqn.invars), outvars=select(carry, eqn.outvars), params=params)
 
 
 while_p = While("while")
 
 
-def _params(cond: ClosedJaxpr, body: ClosedJaxpr) -> dict[str, Any]:
+def loop_params(cond: ClosedJaxpr, body: ClosedJaxpr) -> dict[str, Any]:
     cond_nconsts, body_nconsts = (len(jaxpr.invars) - len(body.outvars) for jaxpr in (cond, body))
     return {"cond_jaxpr": cond, "body_jaxpr": body, "cond_nconsts": cond_nconsts, "body_nconsts": body_nconsts}
 
@@ -165,7 +174,7 @@ def _params(cond: ClosedJaxpr, body: ClosedJaxpr) -> dict[str, Any]:
 def bind_while(
     cond: ClosedJaxpr, body: ClosedJaxpr, cond_consts: Sequence[Any], body_consts: Sequence[Any], carry: Sequence[Any]
 ) -> list[Any]:
-    return while_p.bind(*cond_consts, *body_consts, *carry, **_params(cond, body))
+    return while_p.bind(*cond_consts, *body_consts, *carry, **loop_params(cond, body))
 
 
 @memoised
