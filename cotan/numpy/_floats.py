@@ -1,0 +1,122 @@
+"""The parts of floating-point numbers: signs, exponents, neighbours, and values that are not finite."""
+
+import math
+
+import numpy as np
+
+from cotan import lax
+from cotan import numpy as jnp
+from cotan._core import dtypes
+from cotan._core.array import Array
+from cotan._core.source import with_user_line
+from cotan._core.typing import ArrayLike, DType
+from cotan.lax._call import composite
+from cotan.numpy._arithmetic import require_real
+from cotan.numpy._promotion import as_array, as_arrays, convert, promote_args_inexact, to_inexact_array
+from cotan.numpy._reductions import accumulator
+
+__all__ = ["copysign", "frexp", "ldexp", "nan_to_num", "nextafter", "signbit", "spacing"]
+
+
+def _integer_like(dtype: DType) -> DType:
+    return np.dtype(f"int{8 * dtype.itemsize}")
+
+
+def _bits(x: Array) -> Array:
+    return lax.bitcast_convert_type_p.bind(x, new_dtype=_integer_like(x.dtype))
+
+
+def _widened(x: Array) -> Array:
+    return convert(x, accumulator(x.dtype))
+
+
+def signbit(x: ArrayLike, /) -> Array:
+    """Where the sign bit is set, which it is for -0.0."""
+    x = as_array("signbit", x)
+    require_real("signbit", x, ValueError)
+    return (_bits(_widened(x)) if x.aval.kind == "f" else x) < 0
+
+
+def copysign(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """The magnitude of `x1` with the sign of `x2`."""
+    x1, x2 = promote_args_inexact("copysign", x1, x2)
+    require_real("copysign", x1)
+    size = lax.abs(x1)
+    return jnp.where(signbit(x2), -size, size)
+
+
+def nextafter(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """The float next to `x` in the direction of `y`."""
+    return lax.nextafter(*promote_args_inexact("nextafter", x, y))
+
+
+def spacing(x: ArrayLike, /) -> Array:
+    """The step from `x` to the next float away from zero."""
+    x = to_inexact_array("spacing", x)
+    require_real("spacing", x, ValueError)
+    return lax.nextafter(x, copysign(math.inf, x)) - x
+
+
+def _scale(x: Array, exponent: Array) -> Array:
+    """`x * 2 ** exponent`, rounded once, although that power may not be a float itself."""
+    info = dtypes.finfo(x.dtype)
+    highest, lowest = int(info.maxexp) - 1, int(info.minexp)
+
+    def power_of_two(n: Array) -> Array:
+        bits = (convert(n, _integer_like(x.dtype)) + highest) << int(info.nmant)
+        return lax.bitcast_convert_type_p.bind(bits, new_dtype=x.dtype)
+
+    # A step down stops a mantissa's width short, so that only the last one can round.
+    for _ in range(2):
+        step = jnp.where(exponent > highest, highest, jnp.where(exponent < lowest, lowest + int(info.nmant) + 1, 0))
+        x, exponent = x * power_of_two(step), exponent - step
+    return x * power_of_two(jnp.clip(exponent, lowest, highest))
+
+
+@composite
+def _ldexp(x: Array, exponent: Array) -> Array:
+    # Going through a float saturates an exponent of any width.
+    exponent = convert(jnp.clip(convert(exponent, dtypes.float32), -9999, 9999), dtypes.int32)
+    return convert(_scale(_widened(x), exponent), x.dtype)
+
+
+def ldexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """`x1 * 2 ** x2`, for an integer `x2`."""
+    x1, x2 = as_arrays("ldexp", x1, x2)
+    if x1.aval.kind == "c" or x2.aval.kind not in "biu":
+        raise ValueError(with_user_line(f"ldexp takes a real number and an integer, got {x1.dtype} and {x2.dtype}."))
+    return _ldexp(to_inexact_array("ldexp", x1), x2)
+
+
+@composite
+def _frexp(x: Array) -> tuple[Array, Array]:
+    wide = _widened(x)
+    info = dtypes.finfo(wide.dtype)
+    digits, size = int(info.nmant), lax.abs(wide)
+    subnormal = size < float(info.tiny)
+    field = convert(_bits(jnp.where(subnormal, size * 2.0**digits, size)) >> digits, dtypes.int32)
+    exponent = field + int(info.minexp) - jnp.where(subnormal, digits, 0)
+    exponent = jnp.where(lax.is_finite(wide) & (wide != 0), exponent, 0)
+    return convert(_scale(wide, -exponent), x.dtype), exponent
+
+
+def frexp(x: ArrayLike, /) -> tuple[Array, Array]:
+    """`(m, e)` such that `x == m * 2 ** e`, where the magnitude of `m` is at least 0.5 and less than 1."""
+    x = to_inexact_array("frexp", x)
+    require_real("frexp", x)
+    return _frexp(x)
+
+
+def nan_to_num(
+    x: ArrayLike, copy: bool = True, nan: ArrayLike = 0.0, posinf: ArrayLike = None, neginf: ArrayLike = None
+) -> Array:
+    """Replace NaN and the infinities; by default, with zero and with the extreme finite values."""
+    x = as_array("nan_to_num", x)
+    if x.aval.kind == "c":
+        return lax.complex(*[nan_to_num(part, copy, nan, posinf, neginf) for part in (lax.real(x), lax.imag(x))])
+    if x.aval.kind != "f":
+        return x
+    info = dtypes.finfo(x.dtype)
+    result = jnp.where(jnp.isnan(x), jnp.asarray(nan, x.dtype), x)
+    result = jnp.where(jnp.isposinf(x), jnp.asarray(info.max if posinf is None else posinf, x.dtype), result)
+    return jnp.where(jnp.isneginf(x), jnp.asarray(info.min if neginf is None else neginf, x.dtype), result)
