@@ -1,6 +1,7 @@
 """Forward-mode differentiation and transposition. Reverse mode is these two with partial evaluation between."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,10 @@ def materialise(tangent: Any) -> Any:
 def add_tangents(x: Any, y: Any) -> Any:
     """The sum of two tangents, either of which may be `Zero`."""
     return y if type(x) is Zero else x if type(y) is Zero else hooks.add(x, y)
+
+
+def sum_tangents(terms: Iterable[Any]) -> Any:
+    return functools.reduce(add_tangents, terms)
 
 
 class JVPTracer(Tracer):

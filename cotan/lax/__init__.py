@@ -4,6 +4,8 @@ from cotan._core.lazy import lazy_attributes
 from cotan.lax import (
     _addressing,
     _arithmetic,
+    _barrier,
+    _collectives,
     _cond,
     _convert,
     _creation,
@@ -24,6 +26,8 @@ from cotan.lax import (
 )
 from cotan.lax._addressing import *
 from cotan.lax._arithmetic import *
+from cotan.lax._barrier import *
+from cotan.lax._collectives import *
 from cotan.lax._cond import *
 from cotan.lax._convert import *
 from cotan.lax._creation import *
@@ -45,6 +49,8 @@ from cotan.lax._while import *
 __all__ = ["linalg"]
 __all__ += _addressing.__all__
 __all__ += _arithmetic.__all__
+__all__ += _barrier.__all__
+__all__ += _collectives.__all__
 __all__ += _cond.__all__
 __all__ += _convert.__all__
 __all__ += _creation.__all__

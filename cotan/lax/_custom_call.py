@@ -38,7 +38,7 @@ class FlatFunction:
         self.call_wrapped, self.jaxpr, self.num_consts = function, jaxpr, num_consts
 
 
-class _Batch:
+class Batch:
     """One `vmap` of a call. Whichever of the function and the rule runs first settles the outputs' batch axes."""
 
     def __init__(self, axis_data: batching.AxisData, dims: Sequence[Any], tag: TraceTag | None) -> None:
@@ -74,7 +74,7 @@ class _Batch:
         return batched
 
 
-class _Closure:
+class Closure:
     """The tracers that a recorded function closed over. Its rule may use them after their trace has ended."""
 
     def __init__(self, tracers: Sequence[Any]) -> None:
@@ -119,10 +119,10 @@ class Rule:
     def differentiate(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         raise NotImplementedError
 
-    def batched(self, batch: _Batch) -> "Rule":
+    def batched(self, batch: Batch) -> "Rule":
         raise NotImplementedError
 
-    def closed_over(self, closure: _Closure, jaxpr: ClosedJaxpr) -> "Rule":
+    def closed_over(self, closure: Closure, jaxpr: ClosedJaxpr) -> "Rule":
         """This rule for `jaxpr`, whose leading inputs stand for the closure."""
         raise NotImplementedError
 
@@ -133,7 +133,7 @@ class ForwardRule(Rule):
     def differentiate(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         return self.function(primals, tangents)
 
-    def batched(self, batch: _Batch) -> Rule:
+    def batched(self, batch: Batch) -> Rule:
         def flat(*args: Any) -> list[Any]:
             outputs, tangents = self.function(*split_list(args, len(batch.dims)))
             return [*outputs, *tangents]
@@ -147,7 +147,7 @@ class ForwardRule(Rule):
 
         return ForwardRule(jvp, self.name)
 
-    def closed_over(self, closure: _Closure, jaxpr: ClosedJaxpr) -> Rule:
+    def closed_over(self, closure: Closure, jaxpr: ClosedJaxpr) -> Rule:
         count = len(closure.tracers)
 
         def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -178,7 +178,7 @@ class ReverseRule(Rule):
             *residuals, *select(perturbed, tangents), num_res=len(residuals), bwd=pull_back, out_avals=out_avals
         )
 
-    def batched(self, batch: _Batch) -> Rule:
+    def batched(self, batch: Batch) -> Rule:
         def forward(primals: Sequence[Any], perturbed: Sequence[bool]) -> tuple[list[Any], list[Any], Backward]:
             found: list[Any] = []
 
@@ -193,7 +193,7 @@ class ReverseRule(Rule):
 
         return ReverseRule(forward, self.name)
 
-    def closed_over(self, closure: _Closure, jaxpr: ClosedJaxpr) -> Rule:
+    def closed_over(self, closure: Closure, jaxpr: ClosedJaxpr) -> Rule:
         count = len(closure.tracers)
 
         def forward(primals: Sequence[Any], perturbed: Sequence[bool]) -> tuple[list[Any], list[Any], Backward]:
@@ -241,7 +241,7 @@ class CustomCall(Builtin):
             return trace.process_primitive(self, args, params)
         if isinstance(trace, batching.BatchTrace):
             pairs = [trace.to_batch_info(x) for x in args]
-            batch = _Batch(trace.axis_data, [dim for _, dim in pairs], trace.tag)
+            batch = Batch(trace.axis_data, [dim for _, dim in pairs], trace.tag)
             with set_current_trace(trace.parent_trace):
                 return list(map(trace.wrap, *self._bind_batched(batch, [x for x, _ in pairs], function, rule)))
         if (process := getattr(trace, f"process_{self.name}", None)) is not None:
@@ -263,7 +263,7 @@ class CustomCall(Builtin):
         if jaxpr is None or jaxpr.in_avals != avals:
             jaxpr, tracers = hoist_tracers(*trace_to_jaxpr(function.call_wrapped, avals))
         if tracers:
-            rule = rule.closed_over(_Closure(tracers), jaxpr)
+            rule = rule.closed_over(Closure(tracers), jaxpr)
         return [*tracers, *args], {"call_jaxpr": jaxpr, "rule": rule, "num_consts": function.num_consts + len(tracers)}
 
     def abstract(self, *avals: Any, call_jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
@@ -284,9 +284,9 @@ class CustomCall(Builtin):
             raise
 
     def batch_axis(self, axis_data: batching.AxisData, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
-        return self._bind_batched(_Batch(axis_data, dims, None), args, *self._parts(params))
+        return self._bind_batched(Batch(axis_data, dims, None), args, *self._parts(params))
 
-    def _bind_batched(self, batch: _Batch, args: Sequence[Any], function: FlatFunction, rule: Rule) -> tuple[Any, Any]:
+    def _bind_batched(self, batch: Batch, args: Sequence[Any], function: FlatFunction, rule: Rule) -> tuple[Any, Any]:
         def batched(*values: Any) -> list[Any]:
             return batch.settle(*batch.run(function.call_wrapped, values, batch.dims))
 
@@ -334,7 +334,7 @@ class CustomLinear(Builtin):
         self, args: Sequence[Any], dims: Sequence[Any], *, num_res: int, bwd: Backward, out_avals: Sequence[Any]
     ) -> tuple[list[Any], list[Any]]:
         size = batching.batch_size(args, dims)
-        batch = _Batch(batching.AxisData(None, size), dims[num_res:], None)
+        batch = Batch(batching.AxisData(None, size), dims[num_res:], None)
         batch.out_dims = [0] * len(out_avals)
         stacked = tuple(unmapped_aval(size, 0, aval) for aval in out_avals)
         return self.bind(

@@ -284,7 +284,7 @@ class custom_vjp(_CustomFunction[R]):
         symbolic_zeros: bool = False,
         optimize_remat: bool = False,
     ) -> None:
-        """Set the rules: `fwd(*args)` returns (output, residuals); `bwd(residuals, cotangent)` a cotangent per argument.
+        """Set the rules: `fwd(*args)` gives (output, residuals); `bwd(residuals, cotangent)` one cotangent per input.
 
         With `optimize_remat`, the function runs in place of `fwd` wherever the residuals turn out to be unused.
         """

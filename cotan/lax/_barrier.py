@@ -1,0 +1,73 @@
+"""Identity operations that say something to the compiler, and `composite`, a call that has a name and attributes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cotan._core.array import typeof
+from cotan._core.jaxpr import ClosedJaxpr
+from cotan._core.lists import merge, select
+from cotan._core.tree import tree_flatten
+from cotan._core.typing import PyTree
+from cotan.interpreters import ad
+from cotan.interpreters._tracing import trace_tree
+from cotan.lax._builtin import Builtin
+from cotan.lax._call import Jit
+
+__all__ = ["composite", "optimization_barrier", "optimization_barrier_p"]
+
+
+class OptimizationBarrier(Builtin):
+    multiple_results = True
+
+    def abstract(self, *avals: Any) -> list[Any]:
+        return list(avals)
+
+    def evaluate(self, *args: Any) -> list[Any]:
+        return list(args)
+
+    def _pass_through(self, wanted: Sequence[bool], values: Sequence[Any]) -> list[Any]:
+        others = select([not flag for flag in wanted], values)
+        return merge(wanted, others, self.bind(*select(wanted, values)) if any(wanted) else [])
+
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        return self.bind(*primals), self._pass_through([type(t) is not ad.Zero for t in tangents], tangents)
+
+    def transpose(self, cotangents: Sequence[Any], *args: Any) -> list[Any]:
+        return self._pass_through([type(x) is not ad.Zero for x in cotangents], cotangents)
+
+    def batch(self, args: Sequence[Any], dims: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
+        return self.bind(*args), dims
+
+
+optimization_barrier_p = OptimizationBarrier("optimization_barrier")
+
+
+def optimization_barrier(operand: PyTree, /) -> PyTree:
+    """`operand`, hidden from the compiler: all of it is computed first, and no later work is shared with earlier work."""
+    leaves, tree = tree_flatten(operand)
+    return tree.unflatten(optimization_barrier_p.bind(*leaves) if leaves else [])
+
+
+class Composite(Jit):
+    def evaluate(self, *args: Any, jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
+        return jaxpr(*args)
+
+
+composite_p = Composite("composite")
+
+
+def composite(decomposition: Callable[..., Any], name: str, version: int = 0) -> Callable[..., Any]:
+    """`decomposition` as one named equation that interpreters can recognise. Keyword arguments become its attributes."""
+
+    @functools.wraps(decomposition)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        leaves, in_tree = tree_flatten(args)
+        jaxpr, captured, out_tree = trace_tree(
+            functools.partial(decomposition, **kwargs), in_tree, [typeof(x) for x in leaves], "composite"
+        )
+        attributes = tuple(sorted(kwargs.items()))
+        params = {"name": name, "attributes": attributes, "version": version, "jaxpr": jaxpr}
+        return out_tree.unflatten(composite_p.bind(*captured, *leaves, **params))
+
+    return call

@@ -1,0 +1,414 @@
+"""Operations across the examples of a named axis.
+
+Each primitive says what it does to all the examples stacked along axis 0, and its batching rule follows from that.
+"""
+
+import math
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from cotan import lax
+from cotan._core import dtypes
+from cotan._core.array import Array, typeof
+from cotan._core.avals import ShapedArray, canonicalize_axis
+from cotan._core.source import with_user_line
+from cotan._core.trace import state
+from cotan._core.tree import tree_map
+from cotan._core.typing import PyTree
+from cotan.interpreters import batching
+from cotan.lax._builtin import Builtin
+
+__all__ = [
+    "all_gather",
+    "all_gather_p",
+    "all_to_all",
+    "all_to_all_p",
+    "axis_index",
+    "axis_index_p",
+    "axis_size",
+    "pbroadcast",
+    "pmax",
+    "pmax_p",
+    "pmean",
+    "pmin",
+    "pmin_p",
+    "ppermute",
+    "ppermute_p",
+    "pshuffle",
+    "psum",
+    "psum_p",
+    "psum_scatter",
+    "pswapaxes",
+]
+
+Names = tuple[Hashable, ...]
+Groups = tuple[tuple[int, ...], ...] | None
+
+
+def _unbound(name: Any) -> NoReturn:
+    raise NameError(
+        with_user_line(
+            f"Found an unbound axis name: {name}. The names in scope are {[known for known, _ in state.axes]}. "
+            "Call the function under vmap with that axis_name."
+        )
+    )
+
+
+def _names(axis_name: Any) -> Names:
+    return tuple(axis_name) if isinstance(axis_name, (tuple, list)) else (axis_name,)
+
+
+def axis_size(axis_name: Any) -> int:
+    """The size of a named axis, or the product of the sizes of a tuple of them."""
+    sizes = dict(state.axes)
+    return math.prod(sizes[name] if name in sizes else _unbound(name) for name in _names(axis_name))
+
+
+def _groups(axis_index_groups: Any, names: Names) -> tuple[Groups, int]:
+    """The checked groups, and how many examples work together."""
+    size = axis_size(names)
+    if axis_index_groups is None:
+        return None, size
+    groups = tuple(tuple(map(operator.index, group)) for group in axis_index_groups)
+    if len(names) != 1 or sorted(sum(groups, ())) != list(range(size)) or len(set(map(len, groups))) > 1:
+        raise ValueError(
+            with_user_line(f"axis_index_groups must split the {size} indices of one axis into equal groups: {groups}.")
+        )
+    return groups, len(groups[0])
+
+
+def _rows(x: Any, rows: Sequence[int]) -> Array:
+    shape = typeof(x).shape
+    numbers = lax.GatherDimensionNumbers(tuple(range(1, len(shape))), (0,), (0,))
+    return lax.gather(x, np.array(rows, np.int32).reshape(-1, 1), numbers, (1, *shape[1:]), mode="clip")
+
+
+def _regroup(x: Any, axis: int, count: int, sizes: Sequence[int]) -> Array:
+    """Reshape `count` axes, from `axis` on, to `sizes`."""
+    shape = typeof(x).shape
+    return lax.reshape(x, (*shape[:axis], *sizes, *shape[axis + count :]))
+
+
+def _join(x: Any, axis: int) -> Array:
+    return _regroup(x, axis, 2, [math.prod(typeof(x).shape[axis : axis + 2])])
+
+
+def _cut(x: Any, axis: int, pieces: int) -> Array:
+    return _regroup(x, axis, 1, [pieces, typeof(x).shape[axis] // pieces])
+
+
+def _resized(aval: ShapedArray, axis: int, size: int) -> ShapedArray:
+    return aval.update(shape=(*aval.shape[:axis], size, *aval.shape[axis + 1 :]))
+
+
+class Collective(Builtin):
+    """`on_stack(x, **params)` gives the result for stacked examples, and 0 if it is stacked too or None if shared."""
+
+    names_param = "axis_name"
+    axis_params: tuple[str, ...] = ()  # the parameters that are positions in one example
+    on_stack: Any
+
+    def evaluate(self, *args: Any, **params: Any) -> NoReturn:
+        _unbound(params[self.names_param])
+
+    expand = evaluate
+
+    def batch_axis(self, axis_data: batching.AxisData, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+        (x,), (dim,) = args, dims
+        if axis_data.name not in params[self.names_param]:
+            if dim is None:
+                return self.bind(x, **params), None
+            shifted = {name: params[name] + 1 for name in self.axis_params}
+            return self.bind(batching.moveaxis(x, dim, 0), **params | shifted), 0
+        stack = batching.bdim_at_front(x, dim, axis_data.size)
+        if (groups := params.get("axis_index_groups")) is None:
+            result, out_dim = self.on_stack(stack, **params)
+            return self.over_other_axes(result, axis_data.name, params), out_dim
+        parts = [batching.bdim_at_front(*self.on_stack(_rows(stack, group), **params), len(group)) for group in groups]
+        return _rows(lax.concatenate(parts, 0), np.argsort(sum(groups, ())).tolist()), 0
+
+    def over_other_axes(self, x: Any, done: Hashable, params: dict[str, Any]) -> Any:
+        return x
+
+
+class AllReduce(Collective):
+    """The only collectives whose primitive may have several axes. The others are bound an axis at a time."""
+
+    names_param = "axes"
+
+    def __init__(self, name: str, reduction: str) -> None:
+        super().__init__(name)
+        self.reduction = reduction
+
+    def abstract(self, x: ShapedArray, **params: Any) -> ShapedArray:
+        return x
+
+    def on_stack(self, x: Any, **params: Any) -> tuple[Any, None]:
+        return getattr(lax, self.reduction)(x, (0,)), None
+
+    def over_other_axes(self, x: Any, done: Hashable, params: dict[str, Any]) -> Any:
+        rest = tuple(name for name in params["axes"] if name != done)
+        return self.bind(x, axes=rest, axis_index_groups=None) if rest else x
+
+    def apply(self, x: Any, axis_name: Any, axis_index_groups: Any) -> Array:
+        """Reduce one array. An integer among the names is an axis of the array."""
+        names = tuple(name for name in _names(axis_name) if not isinstance(name, int))
+        positions = [canonicalize_axis(name, typeof(x).ndim) for name in _names(axis_name) if isinstance(name, int)]
+        x = getattr(lax, self.reduction)(x, positions)
+        return self.bind(x, axes=names, axis_index_groups=_groups(axis_index_groups, names)[0]) if names else x
+
+
+class AllSum(AllReduce):
+    linear = True
+
+    def transpose(self, cotangent: Any, x: Any, **params: Any) -> list[Any]:
+        return [self.bind(cotangent, **params)]
+
+
+class AllExtreme(AllReduce):
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        out = self.bind(*primals, **params)
+        chosen = lax.convert_element_type(lax.eq(primals[0], out), typeof(out).dtype)
+        return out, lax.div(psum_p.bind(lax.mul(tangents[0], chosen), **params), psum_p.bind(chosen, **params))
+
+
+psum_p = AllSum("psum", "reduce_sum")
+pmax_p = AllExtreme("pmax", "reduce_max")
+pmin_p = AllExtreme("pmin", "reduce_min")
+
+
+class AllGather(Collective):
+    linear = True
+    axis_params = ("all_gather_dimension",)
+
+    def abstract(self, x: Any, *, all_gather_dimension: int, axis_size: int, tiled: bool, **params: Any) -> ShapedArray:
+        axis = all_gather_dimension
+        if tiled:
+            return _resized(x, axis, x.shape[axis] * axis_size)
+        return x.update(shape=(*x.shape[:axis], axis_size, *x.shape[axis:]))
+
+    def on_stack(self, x: Any, *, all_gather_dimension: int, tiled: bool, **params: Any) -> tuple[Any, None]:
+        gathered = batching.moveaxis(x, 0, all_gather_dimension)
+        return _join(gathered, all_gather_dimension) if tiled else gathered, None
+
+    def transpose(self, cotangent: Any, x: Any, *, all_gather_dimension: int, **params: Any) -> list[Any]:
+        return [reduce_scatter_p.bind(cotangent, scatter_dimension=all_gather_dimension, **params)]
+
+
+class ReduceScatter(Collective):
+    linear = True
+    axis_params = ("scatter_dimension",)
+
+    def abstract(self, x: Any, *, scatter_dimension: int, axis_size: int, tiled: bool, **params: Any) -> ShapedArray:
+        axis = scatter_dimension
+        if tiled:
+            return _resized(x, axis, x.shape[axis] // axis_size)
+        return x.update(shape=x.shape[:axis] + x.shape[axis + 1 :])
+
+    def on_stack(
+        self, x: Any, *, scatter_dimension: int, axis_size: int, tiled: bool, **params: Any
+    ) -> tuple[Any, int]:
+        total = lax.reduce_sum(x, (0,))
+        return batching.moveaxis(_cut(total, scatter_dimension, axis_size) if tiled else total, scatter_dimension, 0), 0
+
+    def transpose(self, cotangent: Any, x: Any, *, scatter_dimension: int, **params: Any) -> list[Any]:
+        return [all_gather_p.bind(cotangent, all_gather_dimension=scatter_dimension, **params)]
+
+
+class AllToAll(Collective):
+    """Always tiled: `split_axis` shrinks by `axis_size`, and `concat_axis` grows by it."""
+
+    linear = True
+    axis_params = ("split_axis", "concat_axis")
+
+    def abstract(self, x: Any, *, split_axis: int, concat_axis: int, axis_size: int, **params: Any) -> ShapedArray:
+        x = _resized(x, split_axis, x.shape[split_axis] // axis_size)
+        return _resized(x, concat_axis, x.shape[concat_axis] * axis_size)
+
+    def on_stack(self, x: Any, *, split_axis: int, concat_axis: int, axis_size: int, **params: Any) -> tuple[Any, int]:
+        by_receiver = batching.moveaxis(_cut(x, split_axis + 1, axis_size), split_axis + 1, 0)
+        return _join(batching.moveaxis(by_receiver, 1, concat_axis + 1), concat_axis + 1), 0
+
+    def transpose(self, cotangent: Any, x: Any, *, split_axis: int, concat_axis: int, **params: Any) -> list[Any]:
+        return [self.bind(cotangent, split_axis=concat_axis, concat_axis=split_axis, **params)]
+
+
+class Permute(Collective):
+    linear = True
+
+    def abstract(self, x: ShapedArray, **params: Any) -> ShapedArray:
+        return x
+
+    def on_stack(self, x: Any, *, perm: Sequence[tuple[int, int]], **params: Any) -> tuple[Any, int]:
+        shape = typeof(x).shape
+        return _rows(_with_zero_row(x) if len(perm) < shape[0] else x, _senders(perm, shape[0])), 0
+
+    def transpose(self, cotangent: Any, x: Any, *, perm: Sequence[tuple[int, int]], **params: Any) -> list[Any]:
+        return [self.bind(cotangent, perm=tuple((receiver, sender) for sender, receiver in perm), **params)]
+
+
+def _senders(perm: Sequence[tuple[int, int]], size: int) -> list[int]:
+    """Whom each example receives from; `size` stands for nobody."""
+    senders = {receiver: sender for sender, receiver in perm}
+    return [senders.get(receiver, size) for receiver in range(size)]
+
+
+def _with_zero_row(x: Any) -> Array:
+    return lax.concatenate([x, lax.full_like(x, 0, shape=(1, *typeof(x).shape[1:]))], 0)
+
+
+class AxisIndex(Collective):
+    def abstract(self, *, axis_name: Hashable) -> ShapedArray:
+        return ShapedArray((), dtypes.int32)
+
+    def batch_axis(self, axis_data: batching.AxisData, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+        if axis_data.name != params["axis_name"]:
+            return self.bind(**params), None
+        return batching.make_iota(axis_data.size), 0
+
+
+all_gather_p = AllGather("all_gather")
+reduce_scatter_p = ReduceScatter("reduce_scatter")
+all_to_all_p = AllToAll("all_to_all")
+ppermute_p = Permute("ppermute")
+axis_index_p = AxisIndex("axis_index")
+
+
+def axis_index(axis_name: Any) -> Array:
+    """This example's position along a named axis. Over a tuple of axes, the last one counts fastest."""
+    index: Any = None
+    for name in _names(axis_name):
+        size, position = axis_size((name,)), axis_index_p.bind(axis_name=name)
+        index = position if index is None else lax.add(lax.mul(index, np.int32(size)), position)
+    return lax.full((), 0, dtypes.int32) if index is None else index
+
+
+def psum(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
+    """The sum over a named axis, for every example. Booleans are counted, and a Python number stays one."""
+
+    def total(leaf: Any) -> Any:
+        if type(leaf) in (int, float, complex):
+            return leaf * _groups(axis_index_groups, _names(axis_name))[1]
+        leaf = lax.convert_element_type(leaf, dtypes.int32) if typeof(leaf).kind == "b" else leaf
+        return psum_p.apply(leaf, axis_name, axis_index_groups)
+
+    return tree_map(total, x)
+
+
+def pmean(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
+    """The mean over a named axis, for every example."""
+    count = psum(1, axis_name, axis_index_groups=axis_index_groups)
+    return tree_map(lambda total: total / count, psum(x, axis_name, axis_index_groups=axis_index_groups))
+
+
+def pmax(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
+    """The maximum over a named axis, for every example."""
+    return tree_map(lambda leaf: pmax_p.apply(leaf, axis_name, axis_index_groups), x)
+
+
+def pmin(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
+    """The minimum over a named axis, for every example."""
+    return tree_map(lambda leaf: pmin_p.apply(leaf, axis_name, axis_index_groups), x)
+
+
+def _axis_by_axis(axis_name: Any, axis_index_groups: Any) -> tuple[list[dict[str, Any]], int]:
+    """A collective's parameters for each of the named axes, and how many examples work together in all."""
+    names = _names(axis_name)
+    groups, size = _groups(axis_index_groups, names)
+    sizes = [size] if groups else [axis_size((name,)) for name in names]
+    return [{"axis_name": (name,), "axis_index_groups": groups, "axis_size": n} for name, n in zip(names, sizes)], size
+
+
+def _checked_split(operation: str, x: Any, axis: int, size: int, tiled: bool) -> int:
+    axis = canonicalize_axis(axis, typeof(x).ndim)
+    found = typeof(x).shape[axis]
+    if found % size if tiled else found != size:
+        raise ValueError(
+            with_user_line(
+                f"{operation} requires the size of axis {axis} of its operand ({found}) to be "
+                f"{'divisible by' if tiled else 'equal to'} the size of the named axis ({size})."
+            )
+        )
+    return axis
+
+
+def all_gather(
+    x: PyTree, axis_name: Any, *, axis_index_groups: Any = None, axis: int = 0, tiled: bool = False, to: str = "varying"
+) -> PyTree:
+    """All the examples' values, stacked along a new `axis`, or with `tiled` joined along an existing one."""
+    steps, _ = _axis_by_axis(axis_name, axis_index_groups)
+
+    def gather(leaf: Any) -> Any:
+        position = canonicalize_axis(axis, typeof(leaf).ndim + (not tiled))
+        for count, params in enumerate(reversed(steps)):
+            leaf = all_gather_p.bind(leaf, all_gather_dimension=position, tiled=tiled or count > 0, **params)
+        return leaf
+
+    return tree_map(gather, x)
+
+
+def psum_scatter(
+    x: PyTree, axis_name: Any, *, scatter_dimension: int = 0, axis_index_groups: Any = None, tiled: bool = False
+) -> PyTree:
+    """`psum`, of which each example keeps its own index along `scatter_dimension`, or with `tiled` its own block."""
+    steps, size = _axis_by_axis(axis_name, axis_index_groups)
+
+    def scatter(leaf: Any) -> Any:
+        position = _checked_split("psum_scatter", leaf, scatter_dimension, size, tiled)
+        for count, params in enumerate(steps, 1):
+            leaf = reduce_scatter_p.bind(leaf, scatter_dimension=position, tiled=tiled or count < len(steps), **params)
+        return leaf
+
+    return tree_map(scatter, x)
+
+
+def all_to_all(
+    x: PyTree, axis_name: Any, split_axis: int, concat_axis: int, *, axis_index_groups: Any = None, tiled: bool = False
+) -> PyTree:
+    """Send each example its part of `split_axis`, and stack (with `tiled`, join) what arrives along `concat_axis`."""
+    steps, size = _axis_by_axis(axis_name, axis_index_groups)
+
+    def exchange(leaf: Any) -> Any:
+        split = _checked_split("all_to_all", leaf, split_axis, size, tiled)
+        concat = canonicalize_axis(concat_axis, typeof(leaf).ndim)
+        # With a leading axis for each name, an exchange turns that axis from receivers into senders.
+        parts = batching.moveaxis(_cut(leaf, split, size) if tiled else leaf, split, 0)
+        parts = _regroup(parts, 0, 1, [params["axis_size"] for params in steps])
+        for position, params in enumerate(steps):
+            parts = all_to_all_p.bind(parts, split_axis=position, concat_axis=position, **params)
+        received = batching.moveaxis(_regroup(parts, 0, len(steps), [size]), 0, concat)
+        return _join(received, concat) if tiled else received
+
+    return tree_map(exchange, x)
+
+
+def pswapaxes(x: PyTree, axis_name: Any, axis: int, *, axis_index_groups: Any = None) -> PyTree:
+    """Exchange a named axis with a positional one of the same size."""
+    return all_to_all(x, axis_name, axis, axis, axis_index_groups=axis_index_groups)
+
+
+def ppermute(x: PyTree, axis_name: Any, perm: Sequence[tuple[int, int]]) -> PyTree:
+    """Send values along the (sender, receiver) pairs of `perm`. An example that receives nothing gets zeros."""
+    names, size = _names(axis_name), axis_size(axis_name)
+    pairs = tuple((operator.index(sender) % size, operator.index(receiver) % size) for sender, receiver in perm)
+    if any(len(set(side)) < len(pairs) for side in zip(*pairs)):
+        raise ValueError(with_user_line(f"ppermute sources and destinations must be unique, got {pairs}."))
+    if len(names) == 1:
+        return tree_map(lambda leaf: ppermute_p.bind(leaf, axis_name=names, perm=pairs), x)
+    sender = lax.dynamic_index_in_dim(np.array(_senders(pairs, size), np.int32), axis_index(names), keepdims=False)
+    return tree_map(lambda leaf: lax.dynamic_index_in_dim(_with_zero_row(leaf), sender, 0, False), all_gather(x, names))
+
+
+def pshuffle(x: PyTree, axis_name: Any, perm: Sequence[int]) -> PyTree:
+    """Give example `i` the value of example `perm[i]`."""
+    if sorted(perm) != list(range(len(perm))):
+        raise ValueError(with_user_line(f"`perm` does not represent a permutation: {perm}"))
+    return ppermute(x, axis_name, [(sender, receiver) for receiver, sender in enumerate(perm)])
+
+
+def pbroadcast(x: PyTree, axis_name: Any, source: int) -> PyTree:
+    """Give every example the value of example `source`."""
+    return tree_map(lambda gathered: lax.index_in_dim(gathered, source, keepdims=False), all_gather(x, axis_name))

@@ -1,0 +1,134 @@
+"""Rematerialisation: a call whose derivative computes its residuals again, in place of storing them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from cotan._core.array import typeof
+from cotan._core.avals import ShapedArray, unmapped_aval
+from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Var, memoised
+from cotan._core.lists import merge, partition, select, split_list
+from cotan._core.staging import trace_closed
+from cotan.interpreters import partial_eval as pe
+from cotan.lax._barrier import optimization_barrier
+from cotan.lax._builtin import Builtin
+from cotan.lax._call import Jit, jit_p
+
+Policy = Callable[..., Any]  # (primitive, *avals, **params) -> whether an equation's outputs may be stored
+
+
+class _Choice(NamedTuple):
+    name: str
+
+    def __bool__(self) -> bool:
+        return self.name == "Saveable"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+Saveable, Recompute = _Choice("Saveable"), _Choice("Recompute")
+
+
+class Name(Builtin):
+    """A label that a policy can look for. Tangents do not carry it."""
+
+    def abstract(self, x: Any, *, name: str) -> Any:
+        return x
+
+    def expand(self, x: Any, *, name: str) -> Any:
+        return x
+
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, name: str) -> tuple[Any, Any]:
+        return self.bind(*primals, name=name), tangents[0]
+
+    def transpose(self, cotangent: Any, x: Any, *, name: str) -> list[Any]:
+        return [cotangent]
+
+    def batch(self, args: Sequence[Any], dims: Sequence[Any], *, name: str) -> tuple[Any, Any]:
+        return self.bind(*args, name=name), dims[0]
+
+
+name_p = Name("name")
+
+
+@memoised
+def _split_by_policy(jaxpr: ClosedJaxpr, policy: Policy | None) -> tuple[ClosedJaxpr, ClosedJaxpr]:
+    """The program with what may be stored as extra outputs, and the program that takes those as extra inputs."""
+    first: list[JaxprEqn] = []
+    again: list[JaxprEqn] = []
+    stored: list[Var] = []
+    for eqn in jaxpr.eqns:
+        if (eqn.primitive is jit_p or eqn.primitive.name == "scan") and (policy is not None or eqn.effects):
+            storing, loading = _split_by_policy(eqn.params["jaxpr"], policy)
+            avals = storing.out_avals[len(eqn.outvars) :]
+            if eqn.primitive is not jit_p:
+                avals = [unmapped_aval(eqn.params["length"], 0, aval) for aval in avals]
+            extra = [Var(aval) for aval in avals]
+            first.append(eqn.replace(outvars=[*eqn.outvars, *extra], params=eqn.params | {"jaxpr": storing}))
+            params = eqn.params | {"jaxpr": loading}
+            if "linear" in params:
+                params["linear"] = (*params["linear"], *[False] * len(extra))
+            again.append(eqn.replace(invars=[*eqn.invars, *extra], params=params, effects=loading.effects))
+            stored += extra
+            continue
+        first.append(eqn)
+        # An effect must not happen twice.
+        if eqn.effects or (policy is not None and policy(eqn.primitive, *[x.aval for x in eqn.invars], **eqn.params)):
+            stored += [var for var in eqn.outvars if isinstance(var.aval, ShapedArray)]
+        else:
+            again.append(eqn)
+    return (
+        jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=first, outvars=[*jaxpr.outvars, *stored])),
+        jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=again, invars=[*jaxpr.invars, *stored])),
+    )
+
+
+@memoised
+def _split(
+    jaxpr: ClosedJaxpr, unknowns: Sequence[bool], policy: Policy | None
+) -> tuple[ClosedJaxpr, ClosedJaxpr, list[bool], list[bool]]:
+    """Partial evaluation that stores only what the policy allows.
+
+    Gives a jaxpr from the known inputs to (known outputs, stored values); one from (the known inputs that it needs,
+    stored values, unknown inputs) to the unknown outputs; which known inputs it needs; and which outputs are unknown.
+    """
+    known, unknown, unknowns_out, residual_avals = pe.partial_eval_jaxpr_nounits(jaxpr, unknowns, False)
+    count = len(known.outvars) - len(residual_avals)
+    is_residual = [position >= count for position in range(len(known.outvars))]
+    storing, loading = _split_by_policy(known, policy)
+    loading, used = pe.dce_closed_jaxpr(loading, is_residual)
+    used_inputs, used_stored = split_list(used, len(known.invars))
+    storing, _ = pe.dce_closed_jaxpr(storing, [not flag for flag in is_residual] + used_stored, True)
+
+    def later(*args: Any) -> list[Any]:
+        available, tangents = split_list(args, len(loading.invars))
+        return unknown(*loading(*available), *tangents)
+
+    return storing, trace_closed(later, loading.in_avals + select(unknowns, jaxpr.in_avals)), used_inputs, unknowns_out
+
+
+class Remat(Jit):
+    """`differentiated` marks the second computation, which the compiler must not merge with the first."""
+
+    def evaluate(self, *args: Any, jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
+        return jaxpr(*args)
+
+    def expand(self, *args: Any, jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
+        if params["differentiated"] and params["prevent_cse"]:
+            # The cotangents pass the barrier too, so the work waits until the backward pass gets here.
+            is_array = [isinstance(typeof(x), ShapedArray) for x in args]
+            others, arrays = partition(is_array, args)
+            return jaxpr(*merge(is_array, others, optimization_barrier(arrays)))
+        return jaxpr(*args)
+
+    def partial_eval(self, trace: pe.JaxprTrace, *args: Any, jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
+        unknowns = [trace.owns(x) for x in args]
+        known_args, unknown_args = partition(unknowns, args)
+        now, later, needed, unknowns_out = _split(jaxpr, unknowns, params["policy"])
+        known_outputs, stored = split_list(now(*known_args), unknowns_out.count(False))
+        inputs = [*select(needed, known_args), *stored, *unknown_args]
+        staged = trace.stage(self, inputs, params | {"jaxpr": later, "differentiated": True})
+        return merge(unknowns_out, known_outputs, staged)
+
+
+remat_p = Remat("remat2")
