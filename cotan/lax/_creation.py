@@ -14,7 +14,7 @@ from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape, ShapeLike
 from cotan.lax._builtin import Builtin
 from cotan.lax._shapes import broadcast_in_dim_p, broadcast_to
 
-__all__ = ["broadcasted_iota", "dtype", "empty", "full", "full_like", "iota", "iota_p", "shape_as_value"]
+__all__ = ["broadcasted_iota", "empty", "full", "full_like", "iota", "iota_p", "shape_as_value"]
 
 
 class Iota(Builtin):
@@ -32,8 +32,7 @@ class Iota(Builtin):
         return broadcast_in_dim_p.reference(counts, shape=shape, broadcast_dimensions=(dimension,))
 
     def expand_complex(self, *, dtype: DType, **params: Any) -> Array:
-        counts = self.bind(dtype=dtypes.to_real(dtype), **params)
-        return lax.convert_element_type_p.bind(counts, new_dtype=dtype, weak_type=False, sharding=None)
+        return lax._convert.convert(self.bind(dtype=dtypes.to_real(dtype), **params), dtype)
 
 
 iota_p = Iota("iota")
@@ -70,18 +69,9 @@ def filled(shape: Shape, value: ArrayLike, dtype: DType, weak_type: bool = False
     if type(value) in (int, float, bool):
         if element.kind in "x0":
             return zeros(element.update(shape=shape))
-        fits = (
-            element.kind not in "iu" or 0 <= value <= 1 or dtypes.iinfo(dtype).min <= value <= dtypes.iinfo(dtype).max
-        )
-        if fits:
+        if element.kind == "f" or value in (0, 1):
             return _repeat(scalar(value, element), shape)
-    given = typeof(value)
-    if given.dtype != dtype or given.weak_type != weak_type:
-        if isinstance(value, (np.ndarray, np.generic)) and given.kind == element.kind:
-            value = ArrayImpl(element.update(shape=given.shape), np.array(value, element.storage, order="C"))
-        else:
-            value = lax.convert_element_type_p.bind(value, new_dtype=dtype, weak_type=weak_type, sharding=None)
-    return broadcast_to(value, shape)
+    return broadcast_to(lax._convert.convert(value, dtype, weak_type), shape)
 
 
 def _scalar_type(fill_value: ArrayLike) -> ShapedArray:
@@ -115,11 +105,6 @@ def full_like(
 def empty(shape: ShapeLike, dtype: DTypeLike, *, out_sharding: Any = None) -> Array:
     """An array whose values are not specified. They are in fact zeros."""
     return zeros(ShapedArray(canonicalize_shape(shape), dtypes.checked(dtype)))
-
-
-def dtype(x: Any) -> DType:
-    """The dtype of a value, or the one that a Python scalar would get."""
-    return dtypes.dtype_and_weak(x)[0]
 
 
 def shape_as_value(shape: ShapeLike) -> Array:

@@ -59,13 +59,6 @@ def _computable(x: np.ndarray) -> np.ndarray:
     return x if wider is None else x.astype(wider)
 
 
-def _convert(x: Any, dtype: DType, weak_type: bool = False) -> Array:
-    aval = typeof(x)
-    if aval.dtype == dtype and aval.weak_type == weak_type:
-        return x
-    return lax.convert_element_type_p.bind(x, new_dtype=dtype, weak_type=weak_type, sharding=None)
-
-
 def _restore_axes(reduced: Any, shape: tuple[int, ...], axes: Axes) -> Array:
     return broadcast_in_dim(reduced, shape, without(range(len(shape)), axes))
 
@@ -170,7 +163,7 @@ class ReduceExtreme(Reduction):
         if not aval.size:
             return out, ad.Zero.from_primal_value(out)
         # Elements that tie share the derivative equally.
-        chosen = _convert(lax.eq(x, _restore_axes(out, aval.shape, axes)), aval.dtype, aval.weak_type)
+        chosen = lax._convert.convert(lax.eq(x, _restore_axes(out, aval.shape, axes)), aval.dtype, aval.weak_type)
         return out, lax.div(reduce_sum(lax.mul(tangent, chosen), axes), reduce_sum(chosen, axes))
 
 
@@ -202,7 +195,7 @@ class ArgExtreme(Builtin):
         size = aval.shape[axes[0]]
         counter = dtypes.int32 if size < 2**31 else dtypes.int64
         positions = iota_p.bind(dtype=counter, shape=aval.shape, dimension=axes[0], sharding=None)
-        return _convert(reduce_min(lax.select(found, positions, filled(aval.shape, size, counter)), axes), index_dtype)
+        return lax._convert.convert(reduce_min(lax.select(found, positions, filled(aval.shape, size, counter)), axes), index_dtype)
 
     def jvp(self, primals: Any, tangents: Any, **params: Any) -> Any:
         out = self.bind(*primals, **params)
@@ -210,7 +203,7 @@ class ArgExtreme(Builtin):
 
 
 class Reduce(Builtin):
-    """Several arrays reduced together by a jaxpr on scalars. The arguments are the arrays, then their initial values."""
+    """Several arrays reduced together by a jaxpr on scalars. It takes the arrays, then their initial values."""
 
     multiple_results = True
     cache_types = False
@@ -229,7 +222,7 @@ class Reduce(Builtin):
         if all(shape):
             results = combine(*results, *_fold(combine, operands, dimensions))
         weak = [typeof(x).weak_type and typeof(start).weak_type for x, start in zip(operands, initial)]
-        return [_convert(x, typeof(x).dtype, flag) for x, flag in zip(results, weak)]
+        return [lax._convert.convert(x, typeof(x).dtype, flag) for x, flag in zip(results, weak)]
 
 
 reduce_sum_p = ReduceSum("reduce_sum", np.add, "iufc")
@@ -330,7 +323,7 @@ def reduce(
     check_axes("reduce", axes, avals[0].ndim)
     if len(arrays) == 1 and (reduction := _own_reduction(computation, initial[0])) is not None:
         weak = avals[0].weak_type and starts[0].weak_type
-        return tree.unflatten([_convert(reduction(arrays[0], axes), avals[0].dtype, weak)])
+        return tree.unflatten([lax._convert.convert(reduction(arrays[0], axes), avals[0].dtype, weak)])
 
     def flat(*scalars: Any) -> list[Any]:
         left, right = tree.unflatten(scalars[: len(arrays)]), tree.unflatten(scalars[len(arrays) :])

@@ -1,0 +1,223 @@
+"""Reading a NumPy-style index: what it selects along each axis, and how the result is laid out."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from cotan import lax
+from cotan._core import dtypes, errors
+from cotan._core.array import Array, ArrayImpl, scalar
+from cotan._core.avals import ShapedArray
+from cotan._core.config import settings
+from cotan._core.source import with_user_line
+from cotan._core.trace import Tracer, concrete_numpy, concrete_value
+from cotan._core.typing import DType, Shape
+from cotan.lax._convert import convert
+from cotan.numpy._conversion import asarray
+
+_BASIC = (int, slice, type(None), type(Ellipsis), bool)
+
+
+def _entry(x: Any) -> Any:
+    """One entry of an index, as a `_BASIC` value, a NumPy array with at least one axis, or an integer tracer."""
+    if type(x) in _BASIC:
+        return x
+    if isinstance(x, (list, tuple, range)):
+        x = asarray(x)
+        x = x if x.size else np.zeros(x.shape, np.int32)
+    elif hasattr(x, "__jax_array__"):
+        x = x.__jax_array__()
+    elif not hasattr(x, "dtype") and hasattr(x, "__index__"):
+        return operator.index(x)
+    if isinstance(x, Tracer) and x.aval.kind == "b":
+        if concrete_value(x) is None:
+            raise errors.NonConcreteBooleanIndexError(x.aval)
+        x = concrete_value(x)
+    value = x if isinstance(x, Tracer) else concrete_numpy(x)
+    if dtypes.kind(x.dtype if isinstance(x, Array) else value.dtype) not in "biu":
+        described = f"dtype {x.dtype}" if hasattr(x, "dtype") else repr(x)
+        raise TypeError(with_user_line(f"Indexer must have integer or boolean type, got {described}."))
+    return value if isinstance(value, Tracer) or value.ndim else value.item()
+
+
+def _axes_used(entry: Any) -> int:
+    if entry is None or entry is Ellipsis or type(entry) is bool:
+        return 0
+    return entry.ndim if type(entry) is np.ndarray and entry.dtype == bool else 1
+
+
+def _static_range(span: slice, size: int) -> range:
+    try:
+        return range(*span.indices(size))
+    except errors.TracerIntegerConversionError:
+        raise IndexError(
+            with_user_line(
+                f"Slice entries must be static integers, since they fix the result's shape. Got {span}. "
+                "For a slice of fixed size at a traced position, use lax.dynamic_slice or lax.dynamic_update_slice."
+            )
+        ) from None
+
+
+def index_dtype(size: int) -> DType:
+    return dtypes.int32 if size < 2**31 else dtypes.int64
+
+
+def check_bounds(index: Any, axis: int, shape: Shape, wrap: bool) -> None:
+    """Raise IndexError, now or when the program runs, if a position is not on its axis."""
+    size = shape[axis]
+    lowest = -size if wrap else 0
+    problem = with_user_line(f"is out of bounds for axis {axis} with size {size}, in an array of shape {shape}.")
+
+    def error(values: Any) -> IndexError:
+        values = np.asarray(values)
+        return IndexError(f"index {values[(values < lowest) | (values >= size)].flat[0]} {problem}")
+
+    if isinstance(index, Tracer):
+        from cotan.lax._checks import raise_if
+
+        position = positions(index, size, wrap)
+        raise_if(((position < 0) | (position >= size)).any(), error, index)
+    elif np.size(index) and (np.min(index) < lowest or np.max(index) >= size):
+        raise error(index)
+
+
+def positions(index: Any, size: int, wrap: bool) -> Array:
+    """Indices as signed integers that count from the start. Those that are out of bounds stay so, on the same side."""
+    dtype = index_dtype(size)
+    if not isinstance(index, Tracer):
+        values = concrete_numpy(index)
+        values = (np.minimum(values, size) if values.dtype == np.uint64 else values).astype(np.int64)
+        values = np.minimum(np.maximum(np.where(values < 0, values + size, values) if wrap else values, -1), size)
+        return ArrayImpl(ShapedArray(values.shape, dtype), np.asarray(values, dtype, order="C"))
+    given = index.aval
+    if given.dtype.itemsize >= dtype.itemsize:
+        dtype = np.dtype(f"int{8 * given.dtype.itemsize}")
+        if given.kind == "u":
+            index = lax.min(index, scalar(size, ShapedArray((), given.dtype)))
+    index = index if given.dtype == dtype else convert(index, dtype)
+    if not wrap or given.kind == "u":
+        return index
+    element = ShapedArray((), dtype, True)
+    return lax.select(lax.lt(index, scalar(0, element)), lax.add(index, scalar(size, element)), index)
+
+
+class Selection:
+    """What an index picks from an array of a given shape.
+
+    - `ranges[axis]`: the static positions along each axis; all of them for an axis that is in `arrays`.
+    - `arrays[axis]`: positions given by an array or a traced scalar. Together they broadcast to the shape `block`.
+    - `kept`: the axes that are sliced, and so appear in the result. The block's axes follow the first `block_at`.
+    - `core`: the shape that those make. `new_axes` are the result's other axes, which None adds.
+    """
+
+    __slots__ = ("source", "ranges", "arrays", "block", "block_at", "kept", "core", "new_axes", "shape")
+
+    def __init__(self, source: Shape, index: Any, *, clip: bool, wrap: bool = True, check: bool = False) -> None:
+        self.source = source
+        self.ranges: list[range] = []
+        self.arrays: dict[int, Array] = {}
+        self.kept: list[int] = []
+        check = check and settings.cotan_check_bounds
+        entries = self._entries(index)
+        layout: list[int | None] = []  # the result's axes outside the block: a size, or None for a new axis
+        picked: list[int] = []  # the entries that are not slices
+        shapes: list[Shape] = []
+        start = 0
+        for number, entry in enumerate(entries):
+            axis = len(self.ranges)
+            if entry is None:
+                layout.append(None)
+            elif type(entry) is slice:
+                layout.append(self._keep(_static_range(entry, source[axis])))
+            elif entry is Ellipsis:
+                skipped = len(source) - sum(map(_axes_used, entries))
+                layout += [self._keep(range(size)) for size in source[axis : axis + skipped]]
+            else:
+                start = start if picked else len(layout)
+                picked.append(number)
+                if type(entry) is bool:
+                    shapes.append((int(entry),))
+                for part in self._integer_parts(entry):
+                    if check:
+                        check_bounds(part, len(self.ranges), source, wrap)
+                    shapes += self._pick(part, clip, wrap)
+        # NumPy's rule: the block stands where its entries do if they are neighbours, and otherwise comes first.
+        self._lay_out(layout, shapes, start if picked and picked[-1] - picked[0] < len(picked) else 0)
+
+    def _entries(self, index: Any) -> list[Any]:
+        if isinstance(index, (list, range)):
+            raise TypeError(
+                with_user_line(
+                    "Using a non-tuple sequence for multidimensional indexing is not allowed. Write "
+                    "`x[jnp.array(seq)]` to pick along one axis, or `x[tuple(seq)]` to index several."
+                )
+            )
+        entries = list(map(_entry, index)) if isinstance(index, tuple) else [_entry(index)]
+        ellipses, used = sum([entry is Ellipsis for entry in entries]), sum(map(_axes_used, entries))
+        if ellipses > 1:
+            raise IndexError(with_user_line("an index can only have a single ellipsis ('...')"))
+        if used > len(self.source):
+            message = f"Too many indices: array is {len(self.source)}-dimensional, but {used} were indexed"
+            raise IndexError(with_user_line(message))
+        return entries if ellipses or used == len(self.source) else [*entries, Ellipsis]
+
+    def _keep(self, span: range) -> int:
+        self.kept.append(len(self.ranges))
+        self.ranges.append(span if len(span) > 1 else range(span.start, span.start + len(span)))
+        return len(span)
+
+    def _integer_parts(self, entry: Any) -> Any:
+        """The integer indices that an entry stands for, one for each axis that it uses."""
+        if type(entry) is bool:
+            return ()
+        if type(entry) is not np.ndarray or entry.dtype != bool:
+            return (entry,)
+        axis = len(self.ranges)
+        if (expected := self.source[axis : axis + entry.ndim]) != entry.shape:
+            message = f"boolean index did not match shape of indexed array: got {entry.shape}, expected {expected}"
+            raise IndexError(with_user_line(message))
+        return entry.nonzero()
+
+    def _pick(self, index: Any, clip: bool, wrap: bool) -> list[Shape]:
+        """Take the next axis by an integer index. Gives the shape that this adds to the block, if any."""
+        axis = len(self.ranges)
+        size = self.source[axis]
+        if type(index) is int:
+            if not size:
+                raise IndexError(with_user_line(f"index {index} is out of bounds for axis {axis} with size 0"))
+            index += size if wrap and index < 0 else 0
+            if clip or 0 <= index < size:
+                index = max(0, min(index, size - 1))
+                self.ranges.append(range(index, index + 1))
+                return []
+            index = size
+        self.arrays[axis] = positions(index, size, wrap)
+        self.ranges.append(range(size))
+        return [self.arrays[axis].shape]
+
+    def _lay_out(self, layout: list[int | None], shapes: list[Shape], start: int) -> None:
+        try:
+            self.block = lax.broadcast_shapes(*shapes) if any(shapes) else ()
+        except ValueError:
+            message = f"Incompatible shapes for broadcasting: the index arrays have shapes {shapes}"
+            raise ValueError(with_user_line(message)) from None
+        self.block_at = start - layout[:start].count(None)
+        layout[start:start] = self.block
+        self.core = tuple([size for size in layout if size is not None])
+        self.new_axes = [axis for axis, size in enumerate(layout) if size is None]
+        self.shape = tuple([1 if size is None else size for size in layout])
+
+    def core_axis(self, axis: int) -> int:
+        """Where a kept axis lies in `core`."""
+        position = self.kept.index(axis)
+        return position if position < self.block_at else position + len(self.block)
+
+    def reversed_axes(self) -> list[int]:
+        """The axes of `core` that run backwards through the array."""
+        return [self.core_axis(axis) for axis in self.kept if self.ranges[axis].step < 0]
+
+    def box(self) -> tuple[list[int], list[int], list[int]]:
+        """The starts, limits and strides of the smallest forward slice that holds the selection, which is not empty."""
+        forward = [span if span.step > 0 else span[::-1] for span in self.ranges]
+        return [span[0] for span in forward], [span[-1] + 1 for span in forward], [span.step for span in forward]

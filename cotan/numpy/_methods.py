@@ -1,0 +1,156 @@
+"""The methods and properties of `Array`. Most are the `cotan.numpy` function of the same name."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from cotan import lax
+from cotan import numpy as jnp
+from cotan._core import dtypes
+from cotan._core.array import Array, ArrayImpl
+from cotan._core.source import with_user_line
+from cotan._core.trace import concrete_or_error
+from cotan._core.typing import DTypeLike
+from cotan.numpy import _axes, _conversion, _indexing
+from cotan.numpy._at import At
+from cotan.numpy._promotion import as_array, user_dtype
+
+__all__: list[str] = []
+
+_FUNCTIONS = (
+    "all any argmax argmin argpartition argsort choose clip conj conjugate copy cumprod cumsum diagonal dot max mean "
+    "min nonzero prod ptp ravel repeat round searchsorted sort squeeze std sum swapaxes take trace var"
+).split()
+
+
+def _elements(x: Array, method: str) -> np.ndarray:
+    return concrete_or_error(np.asarray, x, f"The problem arose with the `{method}` method.")
+
+
+def _reinterpret(x: Array, dtype: Any) -> Array:
+    """The same bytes as another real dtype, with the last axis growing or shrinking to hold them."""
+    old, new = dtypes.itemsize_bits(x.dtype), dtypes.itemsize_bits(dtype)
+    if old == new:
+        return lax.bitcast_convert_type(x, dtype)
+    if old > new:
+        return lax.collapse(lax.bitcast_convert_type(x, dtype), -2)
+    return lax.bitcast_convert_type(lax.reshape(x, (*x.shape[:-1], x.shape[-1] * old // new, new // old)), dtype)
+
+
+class _Methods:
+    """Each of these is copied to `Array`."""
+
+    at = property(At, doc=At.__doc__)
+    T = property(_axes.transpose, doc="The array with its axes in reverse order.")
+    mT = property(_axes.matrix_transpose, doc="The array with its last two axes exchanged.")
+    real = property(lambda self: jnp.real(self), doc="The real part.")
+    imag = property(lambda self: jnp.imag(self), doc="The imaginary part.")
+    itemsize = property(lambda self: self.dtype.itemsize, doc="The number of bytes in one element.")
+    nbytes = property(lambda self: self.aval.nbytes, doc="The number of bytes in all the elements.")
+    __getitem__ = _indexing.get
+    flatten = _axes.ravel
+
+    @property
+    def flat(self: Any) -> Any:
+        """Always refuses, since there are no writable views. Use `flatten()`."""
+        raise NotImplementedError(with_user_line("Arrays have no `flat` property. Use `x.flatten()`."))
+
+    def __setitem__(self: Any, index: Any, value: Any) -> None:
+        raise TypeError(
+            with_user_line(
+                "Arrays are immutable and do not support item assignment. "
+                "Instead of `x[idx] = y`, write `x = x.at[idx].set(y)`."
+            )
+        )
+
+    def __iter__(self: Any) -> Iterator[Array]:
+        if not self.aval.shape:
+            raise TypeError(with_user_line("iteration over a 0-d array"))
+        if type(self) is not ArrayImpl:
+            return iter(lax.unstack(self))
+        value, row = self._numpy(), self.aval.update(shape=self.aval.shape[1:])
+        return (ArrayImpl(row, value[position, ...].copy()) for position in range(len(value)))
+
+    def __reversed__(self: Any) -> Iterator[Array]:
+        return iter(self[::-1])
+
+    def __contains__(self: Any, value: Any) -> bool:
+        wanted = as_array("Array.__contains__", value)
+        if self.ndim != 1 or wanted.ndim:
+            raise ValueError(with_user_line(f"`in` looks for a scalar in a vector, got {wanted.aval} in {self.aval}."))
+        return bool((self == value).any())
+
+    def astype(self: Any, dtype: DTypeLike, copy: bool = False, device: Any = None) -> Array:
+        """The array converted to `dtype`."""
+        return _conversion.astype(self, dtype, copy=copy, device=device)
+
+    def reshape(self: Any, *args: Any, order: str = "C", out_sharding: Any = None) -> Array:
+        """The same elements in a new shape, given as one sequence or as separate sizes."""
+        return _axes.reshape(self, args[0] if len(args) == 1 else args, order)
+
+    def transpose(self: Any, *args: Any) -> Array:
+        """The array with its axes in a new order, given as one sequence or separately; by default reversed."""
+        return _axes.transpose(self, args[0] if len(args) == 1 else args or None)
+
+    def compress(
+        self: Any, condition: Any, axis: int | None = None, *, out: None = None, size: Any = None, fill_value: Any = 0
+    ) -> Array:
+        """The slices along `axis` at which `condition` holds."""
+        return jnp.compress(condition, self, axis, size=size, fill_value=fill_value, out=out)
+
+    def item(self: Any, *args: int) -> Any:
+        """One element as a Python number: the only one, or the one at an index."""
+        if type(self) is ArrayImpl and self.aval.kind != "x":
+            return self._numpy().item(*args)
+        return _elements(self, "item").item(*args)
+
+    def tolist(self: Any) -> Any:
+        """The elements as nested lists of Python numbers."""
+        return _elements(self, "tolist").tolist()
+
+    def tobytes(self: Any, order: Any = "C") -> bytes:
+        """The elements' bytes."""
+        return _elements(self, "tobytes").tobytes(order)
+
+    def view(self: Any, dtype: DTypeLike = None, type: None = None) -> Array:
+        """The same bytes read as another dtype. If its width differs, so does the length of the last axis."""
+        if type is not None:
+            raise NotImplementedError(with_user_line("The `type` argument of `view` is not supported."))
+        dtype = self.dtype if dtype is None else user_dtype("view", dtype)
+        if dtype == self.dtype:
+            return self
+        old, new = dtypes.itemsize_bits(self.dtype), dtypes.itemsize_bits(dtype)
+        if old != new and (not self.ndim or self.shape[-1] * old % new):
+            raise ValueError(with_user_line(f"The last axis of {self.aval} does not hold a whole number of {dtype}."))
+        x = self if self.ndim else self[None]
+        if x.aval.kind == "b":
+            x = x.astype(np.uint8)
+        elif x.aval.kind == "c":
+            x = lax.collapse(lax.stack([lax.real(x), lax.imag(x)], -1), -2)
+        x = _reinterpret(x, dtypes.uint8 if dtype == dtypes.bool_ else dtypes.to_real(dtype))
+        x = lax.complex(x[..., ::2], x[..., 1::2]) if dtypes.kind(dtype) == "c" else x.astype(dtype)
+        return x if self.ndim else x[0]
+
+    def byteswap(self: Any) -> Array:
+        """The array with the bytes of each number in reverse order."""
+        if self.aval.kind == "c":
+            return lax.complex(lax.real(self).byteswap(), lax.imag(self).byteswap())
+        if self.dtype.itemsize == 1:
+            return self
+        return lax.bitcast_convert_type(lax.bitcast_convert_type(self, np.uint8)[..., ::-1], self.dtype)
+
+
+def _calling(name: str) -> Callable[..., Any]:
+    def method(self: Array, *args: Any, **kwargs: Any) -> Any:
+        return getattr(jnp, name)(self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"`cotan.numpy.{name}` of this array."
+    return method
+
+
+for _name, _member in vars(_Methods).items():
+    if callable(_member) or isinstance(_member, property):
+        setattr(Array, _name, _member)
+for _name in _FUNCTIONS:
+    setattr(Array, _name, _calling(_name))
