@@ -3,23 +3,31 @@
 from cotan.numpy import (
     _apply,
     _arithmetic,
+    _axes,
     _bits,
     _calculus,
+    _conversion,
+    _creation,
     _dtypes,
     _einsum,
     _elementary,
     _floats,
     _io,
+    _joining,
     _logic,
+    _methods,
     _nan_reductions,
     _operators,
     _polynomials,
     _products,
     _quantiles,
+    _ranges,
     _reductions,
     _rounding,
     _special,
     _statistics,
+    _take,
+    _triangles,
     _ufunc,
     _ufuncs,
     _vectorize,
@@ -27,23 +35,31 @@ from cotan.numpy import (
 )
 from cotan.numpy._apply import *
 from cotan.numpy._arithmetic import *
+from cotan.numpy._axes import *
 from cotan.numpy._bits import *
 from cotan.numpy._calculus import *
+from cotan.numpy._conversion import *
+from cotan.numpy._creation import *
 from cotan.numpy._dtypes import *
 from cotan.numpy._einsum import *
 from cotan.numpy._elementary import *
 from cotan.numpy._floats import *
 from cotan.numpy._io import *
+from cotan.numpy._joining import *
 from cotan.numpy._logic import *
+from cotan.numpy._methods import *
 from cotan.numpy._nan_reductions import *
 from cotan.numpy._operators import *
 from cotan.numpy._polynomials import *
 from cotan.numpy._products import *
 from cotan.numpy._quantiles import *
+from cotan.numpy._ranges import *
 from cotan.numpy._reductions import *
 from cotan.numpy._rounding import *
 from cotan.numpy._special import *
 from cotan.numpy._statistics import *
+from cotan.numpy._take import *
+from cotan.numpy._triangles import *
 from cotan.numpy._ufunc import *
 from cotan.numpy._ufuncs import *
 from cotan.numpy._vectorize import *
@@ -52,23 +68,31 @@ from cotan.numpy._windows import *
 __all__: list[str] = []
 __all__ += _apply.__all__
 __all__ += _arithmetic.__all__
+__all__ += _axes.__all__
 __all__ += _bits.__all__
 __all__ += _calculus.__all__
+__all__ += _conversion.__all__
+__all__ += _creation.__all__
 __all__ += _dtypes.__all__
 __all__ += _einsum.__all__
 __all__ += _elementary.__all__
 __all__ += _floats.__all__
 __all__ += _io.__all__
+__all__ += _joining.__all__
 __all__ += _logic.__all__
+__all__ += _methods.__all__
 __all__ += _nan_reductions.__all__
 __all__ += _operators.__all__
 __all__ += _polynomials.__all__
 __all__ += _products.__all__
 __all__ += _quantiles.__all__
+__all__ += _ranges.__all__
 __all__ += _reductions.__all__
 __all__ += _rounding.__all__
 __all__ += _special.__all__
 __all__ += _statistics.__all__
+__all__ += _take.__all__
+__all__ += _triangles.__all__
 __all__ += _ufunc.__all__
 __all__ += _ufuncs.__all__
 __all__ += _vectorize.__all__

@@ -17,7 +17,7 @@ from cotan._core.typing import ArrayLike
 from cotan.lax._addressing import FILL_OR_DROP, GatherScatterMode
 from cotan.lax._convert import convert
 from cotan.lax._creation import zeros
-from cotan.lax._shapes import broadcast_to, replaced, without
+from cotan.lax._shapes import replaced, without
 from cotan.numpy._axes import moveaxis, ravel
 from cotan.numpy._creation import static_int
 from cotan.numpy._index_plan import check_bounds, positions
@@ -25,9 +25,9 @@ from cotan.numpy._indexing import get
 from cotan.numpy._promotion import (
     as_array,
     as_arrays,
-    check_rank_promotion,
     common_shape,
     promote_dtypes,
+    promote_shapes,
     reject_out,
 )
 
@@ -35,7 +35,13 @@ __all__ = ["choose", "compress", "extract", "take", "take_along_axis", "where"]
 
 
 def where(
-    condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /, *, size: int | None = None, fill_value: Any = None
+    condition: ArrayLike,
+    x: ArrayLike = None,
+    y: ArrayLike = None,
+    /,
+    *,
+    size: int | None = None,
+    fill_value: Any = None,
 ) -> Any:
     """`x` where `condition` holds, and `y` elsewhere. With only a condition, the same as `nonzero`."""
     mask = as_array("where", condition)
@@ -46,11 +52,10 @@ def where(
     x, y = promote_dtypes(x, y, name="where")
     mask = mask if mask.aval.kind == "b" else convert(mask, dtypes.bool_)
     shapes = mask.aval.shape, x.aval.shape, y.aval.shape
-    if shapes[0] == shapes[1] == shapes[2]:
-        return lax.select(mask, x, y)
-    check_rank_promotion("where", shapes)
-    shape = common_shape(*shapes)
-    return lax.select(broadcast_to(mask, shape) if shapes[0] else mask, broadcast_to(x, shape), broadcast_to(y, shape))
+    if len({shape for shape in shapes if shape}) > 1:
+        common_shape(*shapes)  # for its error, which is NumPy's
+        mask, x, y = promote_shapes("where", mask, x, y)
+    return lax.select_n_p.bind(mask, y, x)
 
 
 def integer_indices(name: str, indices: ArrayLike, error: type[Exception] = TypeError) -> Array:
