@@ -17,6 +17,7 @@ from cotan.lax import (
     _loops,
     _precision,
     _reductions,
+    _representation,
     _rng,
     _scan,
     _scatter,
@@ -39,6 +40,7 @@ from cotan.lax._logic import *
 from cotan.lax._loops import *
 from cotan.lax._precision import *
 from cotan.lax._reductions import *
+from cotan.lax._representation import *
 from cotan.lax._rng import *
 from cotan.lax._scan import *
 from cotan.lax._scatter import *
@@ -62,6 +64,7 @@ __all__ += _logic.__all__
 __all__ += _loops.__all__
 __all__ += _precision.__all__
 __all__ += _reductions.__all__
+__all__ += _representation.__all__
 __all__ += _rng.__all__
 __all__ += _scan.__all__
 __all__ += _scatter.__all__

@@ -22,11 +22,49 @@ from cotan.lax._convert import convert, requested_dtype
 from cotan.lax._elementwise import ANY, FLOAT, INEXACT, NUMBER, ORDERED, REAL, Elementwise, Linear, broadcast_to
 from cotan.lax._formula import Term, where
 
-__all__ = (
-    "AccuracyMode RoundingMethod Tolerance abs abs_p add add_p ceil ceil_p clamp clamp_p copy_p div div_p floor "
-    "floor_p integer_pow integer_pow_p max max_p min min_p mul mul_p neg neg_p reciprocal rem rem_p round round_p "
-    "sign sign_p sqrt sqrt_p square square_p stop_gradient stop_gradient_p sub sub_p"
-).split()
+__all__ = [
+    "AccuracyMode",
+    "RoundingMethod",
+    "Tolerance",
+    "abs",
+    "abs_p",
+    "add",
+    "add_p",
+    "ceil",
+    "ceil_p",
+    "clamp",
+    "clamp_p",
+    "copy_p",
+    "div",
+    "div_p",
+    "floor",
+    "floor_p",
+    "integer_pow",
+    "integer_pow_p",
+    "max",
+    "max_p",
+    "min",
+    "min_p",
+    "mul",
+    "mul_p",
+    "neg",
+    "neg_p",
+    "reciprocal",
+    "rem",
+    "rem_p",
+    "round",
+    "round_p",
+    "sign",
+    "sign_p",
+    "sqrt",
+    "sqrt_p",
+    "square",
+    "square_p",
+    "stop_gradient",
+    "stop_gradient_p",
+    "sub",
+    "sub_p",
+]
 
 T = TypeVar("T")
 

@@ -8,22 +8,71 @@ import numpy as np
 from cotan._core.array import Array
 from cotan._core.avals import ShapedArray
 from cotan._core.typing import ArrayLike
+from cotan.lax import _circular, _complex, _error_function, _exponential
 from cotan.lax import _formula as F
 from cotan.lax._arithmetic import Accuracy
 from cotan.lax._elementwise import FLOAT, INEXACT, NUMBER, Elementwise, Rule, from_scipy, widen
 from cotan.lax._formula import Term, where
 
-__all__ = (
-    "acos acos_p acosh acosh_p asin asin_p asinh asinh_p atan atan2 atan2_p atan_p atanh atanh_p cbrt cbrt_p cos cos_p "
-    "cosh cosh_p erf erf_inv erf_inv_p erf_p erfc erfc_p exp exp2 exp2_p exp_p expm1 expm1_p log log1p log1p_p log_p "
-    "logistic logistic_p pow pow_p rsqrt rsqrt_p sin sin_p sinh sinh_p tan tan_p tanh tanh_p"
-).split()
+__all__ = [
+    "acos",
+    "acos_p",
+    "acosh",
+    "acosh_p",
+    "asin",
+    "asin_p",
+    "asinh",
+    "asinh_p",
+    "atan",
+    "atan2",
+    "atan2_p",
+    "atan_p",
+    "atanh",
+    "atanh_p",
+    "cbrt",
+    "cbrt_p",
+    "cos",
+    "cos_p",
+    "cosh",
+    "cosh_p",
+    "erf",
+    "erf_inv",
+    "erf_inv_p",
+    "erf_p",
+    "erfc",
+    "erfc_p",
+    "exp",
+    "exp2",
+    "exp2_p",
+    "exp_p",
+    "expm1",
+    "expm1_p",
+    "log",
+    "log1p",
+    "log1p_p",
+    "log_p",
+    "logistic",
+    "logistic_p",
+    "pow",
+    "pow_p",
+    "rsqrt",
+    "rsqrt_p",
+    "sin",
+    "sin_p",
+    "sinh",
+    "sinh_p",
+    "tan",
+    "tan_p",
+    "tanh",
+    "tanh_p",
+]
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
-def _function(name: str, kinds: str, compute: Rule, derivative: Rule) -> Elementwise:
-    return Elementwise(name, [kinds], compute, derivative)
+def _function(name: str, compute: Rule, formula: Rule, complex_formula: Rule | None, derivative: Rule) -> Elementwise:
+    kinds = [FLOAT if complex_formula is None else INEXACT]
+    return Elementwise(name, kinds, compute, derivative, formula=formula, complex_formula=complex_formula)
 
 
 def _log1p(x: np.ndarray) -> np.ndarray:
@@ -45,35 +94,53 @@ def _asin_slope(x: Term) -> Term:
     return F.rsqrt(1 - x) * F.rsqrt(-(-1 - x)) if x.kind == "c" else F.rsqrt((1 - x) * (1 + x))
 
 
-exp_p = _function("exp", INEXACT, np.exp, lambda t, out, x: t * out)
-exp2_p = _function("exp2", INEXACT, np.exp2, lambda t, out, x: t * (out * math.log(2)))
-expm1_p = _function("expm1", INEXACT, np.expm1, lambda t, out, x: t * F.exp(x))
-log_p = _function("log", INEXACT, np.log, lambda t, out, x: t / x)
-log1p_p = _function("log1p", INEXACT, _log1p, lambda t, out, x: t / (x + 1))
-logistic_p = _function("logistic", INEXACT, _logistic, lambda t, out, x: t * (out * (1 - out)))
-rsqrt_p = _function("rsqrt", INEXACT, lambda x: 1 / np.sqrt(x), lambda t, out, x: t * (-0.5 * (out / x)))
-cbrt_p = _function("cbrt", FLOAT, np.cbrt, lambda t, out, x: t * (1 / 3 / (out * out)))
-sin_p = _function("sin", INEXACT, np.sin, lambda t, out, x: t * F.cos(x))
-cos_p = _function("cos", INEXACT, np.cos, lambda t, out, x: t * -F.sin(x))
-tan_p = _function("tan", INEXACT, np.tan, lambda t, out, x: t * (1 + out * out))
-asin_p = _function("asin", INEXACT, np.arcsin, lambda t, out, x: t * _asin_slope(x))
-acos_p = _function("acos", INEXACT, np.arccos, lambda t, out, x: t * -_asin_slope(x))
-atan_p = _function("atan", INEXACT, np.arctan, lambda t, out, x: t / (1 + x * x))
-sinh_p = _function("sinh", INEXACT, np.sinh, lambda t, out, x: t * F.cosh(x))
-cosh_p = _function("cosh", INEXACT, np.cosh, lambda t, out, x: t * F.sinh(x))
-tanh_p = _function("tanh", INEXACT, np.tanh, lambda t, out, x: t * ((1 + out) * (1 - out)))
-asinh_p = _function("asinh", INEXACT, np.arcsinh, lambda t, out, x: t / F.cosh(out))
-acosh_p = _function("acosh", INEXACT, np.arccosh, lambda t, out, x: t * (F.rsqrt(x - 1) * F.rsqrt(x + 1)))
-atanh_p = _function("atanh", INEXACT, np.arctanh, lambda t, out, x: t / ((1 - x) * (1 + x)))
-erf_p = _function("erf", FLOAT, from_scipy("erf"), lambda t, out, x: t * (_ERF_SLOPE * F.exp(-(x * x))))
-erfc_p = _function("erfc", FLOAT, from_scipy("erfc"), lambda t, out, x: t * (-_ERF_SLOPE * F.exp(-(x * x))))
-erf_inv_p = _function("erf_inv", FLOAT, from_scipy("erfinv"), lambda t, out, x: t * (F.exp(out * out) / _ERF_SLOPE))
+exp_p = _function("exp", np.exp, _exponential.exp, _complex.exp, lambda t, out, x: t * out)
+exp2_p = _function("exp2", np.exp2, _exponential.exp2, _complex.exp2, lambda t, out, x: t * (out * math.log(2)))
+expm1_p = _function("expm1", np.expm1, _exponential.expm1, _complex.expm1, lambda t, out, x: t * F.exp(x))
+log_p = _function("log", np.log, _exponential.log, _complex.log, lambda t, out, x: t / x)
+log1p_p = _function("log1p", _log1p, _exponential.log1p, _complex.log1p, lambda t, out, x: t / (x + 1))
+logistic_p = _function(
+    "logistic", _logistic, _exponential.logistic, _complex.logistic, lambda t, out, x: t * (out * (1 - out))
+)
+rsqrt_p = _function(
+    "rsqrt", lambda x: 1 / np.sqrt(x), lambda x: 1 / F.sqrt(x), _complex.rsqrt, lambda t, out, x: t * (-0.5 * (out / x))
+)
+cbrt_p = _function("cbrt", np.cbrt, _exponential.cbrt, None, lambda t, out, x: t * (1 / 3 / (out * out)))
+sin_p = _function("sin", np.sin, _circular.sin, _complex.sin, lambda t, out, x: t * F.cos(x))
+cos_p = _function("cos", np.cos, _circular.cos, _complex.cos, lambda t, out, x: t * -F.sin(x))
+tan_p = _function("tan", np.tan, _circular.tan, _complex.tan, lambda t, out, x: t * (1 + out * out))
+asin_p = _function("asin", np.arcsin, _circular.asin, _complex.asin, lambda t, out, x: t * _asin_slope(x))
+acos_p = _function("acos", np.arccos, _circular.acos, _complex.acos, lambda t, out, x: t * -_asin_slope(x))
+atan_p = _function("atan", np.arctan, _circular.atan, _complex.atan, lambda t, out, x: t / (1 + x * x))
+sinh_p = _function("sinh", np.sinh, _exponential.sinh, _complex.sinh, lambda t, out, x: t * F.cosh(x))
+cosh_p = _function("cosh", np.cosh, _exponential.cosh, _complex.cosh, lambda t, out, x: t * F.sinh(x))
+tanh_p = _function("tanh", np.tanh, _exponential.tanh, _complex.tanh, lambda t, out, x: t * ((1 + out) * (1 - out)))
+asinh_p = _function("asinh", np.arcsinh, _exponential.asinh, _complex.asinh, lambda t, out, x: t / F.cosh(out))
+acosh_p = _function(
+    "acosh", np.arccosh, _exponential.acosh, _complex.acosh, lambda t, out, x: t * (F.rsqrt(x - 1) * F.rsqrt(x + 1))
+)
+atanh_p = _function("atanh", np.arctanh, _exponential.atanh, _complex.atanh, lambda t, out, x: t / ((1 - x) * (1 + x)))
+erf_p = _function(
+    "erf", from_scipy("erf"), _error_function.erf, None, lambda t, out, x: t * (_ERF_SLOPE * F.exp(-(x * x)))
+)
+erfc_p = _function(
+    "erfc", from_scipy("erfc"), _error_function.erfc, None, lambda t, out, x: t * (-_ERF_SLOPE * F.exp(-(x * x)))
+)
+erf_inv_p = _function(
+    "erf_inv",
+    from_scipy("erfinv"),
+    _error_function.erf_inv,
+    None,
+    lambda t, out, x: t * (F.exp(out * out) / _ERF_SLOPE),
+)
 atan2_p = Elementwise(
     "atan2",
     [INEXACT, INEXACT],
     _atan2,
     lambda t, out, y, x: t * (x / (x * x + y * y)),
     lambda t, out, y, x: t * (-y / (x * x + y * y)),
+    formula=_circular.atan2,
+    complex_formula=_complex.atan2,
 )
 
 
@@ -97,7 +164,15 @@ class Pow(Elementwise):
         return self.result_aval((x, y), x.dtype, x.weak_type and y.weak_type)
 
 
-pow_p = Pow("pow", [INEXACT, NUMBER], lambda x, y: np.power(x, widen(y)), _pow_by_base, _pow_by_exponent)
+pow_p = Pow(
+    "pow",
+    [INEXACT, NUMBER],
+    lambda x, y: np.power(x, widen(y)),
+    _pow_by_base,
+    _pow_by_exponent,
+    formula=_exponential.power,
+    complex_formula=_complex.power,
+)
 
 
 def exp(x: ArrayLike, *, accuracy: Accuracy = None) -> Array:

@@ -133,14 +133,22 @@ def rint(x: Term) -> Term:
     return apply("round", x, rounding_method=1)
 
 
-def sign_bit(x: Term) -> Term:
-    """The bits of `x` with all but the sign cleared."""
-    return x.bits & -(1 << (dtypes.itemsize_bits(x.dtype) - 1))
+def at_most(x: Term, limit: float) -> Term:
+    """`minimum` against a number. It keeps NaN too, yet is one instruction on x86."""
+    return where(x > limit, limit, x)
+
+
+def at_least(x: Term, limit: float) -> Term:
+    return where(x < limit, limit, x)
+
+
+def sign_mask(x: Term) -> int:
+    return -(1 << (dtypes.itemsize_bits(x.dtype) - 1))
 
 
 def flip_sign(x: Term, source: Term) -> Term:
     """`x`, negated where `source` has its sign bit set."""
-    return (x.bits ^ sign_bit(source)).view(x.dtype)
+    return (x.bits ^ (source.bits & sign_mask(source))).view(x.dtype)
 
 
 def copysign(x: Term, source: Term) -> Term:
@@ -153,3 +161,7 @@ def polynomial(x: Term, coefficients: Sequence[Any]) -> Term:
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
     return total
+
+
+def rational(x: Term, coefficients: Sequence[Sequence[float]]) -> Term:
+    return polynomial(x, coefficients[0]) / polynomial(x, coefficients[1])
