@@ -1,8 +1,7 @@
 """Determinants."""
 
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +10,12 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, scalar_like
-from cotan._core.avals import canonicalize_axis
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
-from cotan._transforms.custom_jvp import custom_jvp
 from cotan.lax._call import composite
+from cotan.lax._custom_derivatives import custom_jvp
 from cotan.lax.linalg import _lu
-from cotan.lax.linalg._base import batch_as_columns
 from cotan.lax.linalg._matrix import (
-    adjoint,
     as_column,
     as_row,
     cast,
@@ -28,13 +24,11 @@ from cotan.lax.linalg._matrix import (
     iota,
     matmul,
     on_diagonal,
-    stretch,
     transposed,
     tril,
     where,
 )
 from cotan.lax.linalg._qr import geqrf_p
-from cotan.numpy._promotion import as_array, common_shape, promote_dtypes_inexact, to_inexact_array
 from cotan.numpy.linalg._inverses import inv, square_matrix
 
 
@@ -176,5 +170,3 @@ def _det(a: Array) -> Array:
 def det(a: ArrayLike) -> Array:
     """The determinant of a square matrix. It can be differentiated even where it is zero."""
     return _det(square_matrix("det", a))
-
-

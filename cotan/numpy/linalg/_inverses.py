@@ -2,40 +2,22 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Callable
 
 from cotan import lax
 from cotan import numpy as jnp
-from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
-from cotan._transforms.custom_jvp import custom_jvp
-from cotan.lax._call import composite
 from cotan.lax.linalg import _lu
 from cotan.lax.linalg._base import batch_as_columns
 from cotan.lax.linalg._matrix import (
-    adjoint,
     as_column,
-    as_row,
-    cast,
-    diagonal,
     eye,
-    iota,
-    matmul,
-    on_diagonal,
     stretch,
-    transposed,
-    tril,
-    where,
 )
-from cotan.lax.linalg._qr import geqrf_p
 from cotan.numpy._promotion import as_array, common_shape, promote_dtypes_inexact, to_inexact_array
-from cotan.numpy.linalg._decompositions import svd
 
 
 def square_matrix(name: str, a: ArrayLike) -> Array:
@@ -115,6 +97,8 @@ def tensorsolve(a: ArrayLike, b: ArrayLike, axes: tuple[int, ...] | None = None)
         a = a.transpose([axis for axis in range(a.ndim) if axis not in moved] + moved)
     if a.shape[: b.ndim] != b.shape or a.size != b.size**2:
         raise ValueError(
-            with_user_line(f"tensorsolve needs a of shape b.shape + x.shape with x as large as b, got {a.shape} and {b.shape}.")
+            with_user_line(
+                f"tensorsolve needs a of shape b.shape + x.shape with x as large as b, got {a.shape} and {b.shape}."
+            )
         )
     return solve(a.reshape(b.size, b.size), b.ravel()).reshape(a.shape[b.ndim :])

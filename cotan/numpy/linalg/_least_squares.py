@@ -1,9 +1,6 @@
 """The pseudo-inverse and least squares."""
 
-import math
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,31 +8,19 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
-from cotan._core.avals import canonicalize_axis
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
-from cotan._transforms.custom_jvp import custom_jvp
-from cotan.lax._call import composite
-from cotan.lax.linalg import _lu
-from cotan.lax.linalg._base import batch_as_columns
+from cotan.lax._custom_derivatives import custom_jvp
 from cotan.lax.linalg._matrix import (
     adjoint,
     as_column,
-    as_row,
     cast,
-    diagonal,
-    eye,
-    iota,
     matmul,
-    on_diagonal,
-    stretch,
     symmetrized,
     transposed,
-    tril,
     where,
 )
-from cotan.lax.linalg._qr import geqrf_p
-from cotan.numpy._promotion import as_array, common_shape, promote_dtypes_inexact, to_inexact_array
+from cotan.numpy._promotion import promote_dtypes_inexact, to_inexact_array
 from cotan.numpy.linalg._decompositions import svd
 
 
@@ -119,5 +104,3 @@ def lstsq(
     else:
         residuals = jnp.sum(lax.abs(columns - matmul(a, x)) ** 2, 0)
     return x[:, 0] if b.ndim == 1 else x, residuals, rank, s
-
-

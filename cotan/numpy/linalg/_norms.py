@@ -48,7 +48,9 @@ def _matrix_norm(x: Array, order: Any, rows: int, columns: int, keepdims: bool) 
         values = svdvals(x)
     else:
         raise ValueError(with_user_line(f"Invalid order {order!r} for matrix norm. Use 'fro', 'nuc', ±1, ±2 or ±inf."))
-    result = jnp.sum(values, -1) if order == "nuc" else jnp.max(values, -1, initial=0) if order > 0 else jnp.min(values, -1)
+    result = (
+        jnp.sum(values, -1) if order == "nuc" else jnp.max(values, -1, initial=0) if order > 0 else jnp.min(values, -1)
+    )
     return jnp.expand_dims(result, (rows, columns)) if keepdims else result
 
 

@@ -30,7 +30,9 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return x1[:, None] * x2[None, :]
 
 
-def matmul(x1: ArrayLike, x2: ArrayLike, /, *, precision: Any = None, preferred_element_type: DTypeLike = None) -> Array:
+def matmul(
+    x1: ArrayLike, x2: ArrayLike, /, *, precision: Any = None, preferred_element_type: DTypeLike = None
+) -> Array:
     """The matrix product, with leading axes broadcast."""
     return jnp.matmul(x1, x2, precision=precision, preferred_element_type=preferred_element_type)
 
@@ -77,7 +79,9 @@ def multi_dot(arrays: Sequence[ArrayLike], *, precision: Any = None) -> Array:
     chain = as_arrays("multi_dot", *arrays)
     shapes = [x.shape for x in chain]
     if len(chain) < 2 or any(x.ndim != 2 for x in chain[1:-1]) or not {chain[0].ndim, chain[-1].ndim} <= {1, 2}:
-        raise ValueError(with_user_line(f"multi_dot needs two or more matrices, with vectors only at the ends, got {shapes}."))
+        raise ValueError(
+            with_user_line(f"multi_dot needs two or more matrices, with vectors only at the ends, got {shapes}.")
+        )
     if any(left[-1] != right[0] for left, right in itertools.pairwise(shapes)):
         raise ValueError(with_user_line(f"multi_dot needs neighbours whose inner sizes agree, got shapes {shapes}."))
     sizes = [(1, *shapes[0])[-2], *[shape[0] for shape in shapes[1:]], (*shapes[-1], 1)[1]]

@@ -1,0 +1,207 @@
+"""The fast Fourier transform in real arithmetic, mostly as products with small constant matrices.
+
+Signals are the columns of a pair of real matrices, so that every step works along contiguous rows. A short transform is
+a few Stockham passes, each one batched matrix product with its twiddle factors multiplied in. A long one is two shorter
+ones (Bailey's four steps), and a length with a large prime factor becomes a convolution (Bluestein).
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from cotan import lax
+from cotan._core.array import Array, ArrayImpl, scalar_like
+from cotan._core.avals import ShapedArray
+from cotan._core.typing import Shape
+from cotan.interpreters.batching import moveaxis
+
+Parts = Sequence[Array]  # the real and the imaginary part of an array, or a real array alone
+
+_RADIX = 16  # the longest transform that a pass does, unless the length is prime
+_LARGEST_PRIME = 127  # beyond which a convolution costs less than a matrix
+_LONGEST_PASSES = 1024  # beyond which the passes' matrices crowd the cache
+_LANES = 16  # the fewest columns that keep a matrix product busy
+_BLOCK = 1 << 14  # how many points stay in cache from pass to pass
+
+
+def _prime_factors(n: int) -> list[int]:
+    factors, p = [], 2
+    while p * p <= n:
+        while n % p == 0:
+            factors.append(p)
+            n //= p
+        p += 1
+    return factors + [n] * (n > 1)
+
+
+def _balanced(n: int, count: int) -> list[int]:
+    """`n` as a product of `count` numbers of similar size, in ascending order."""
+    groups = [1] * count
+    for p in reversed(_prime_factors(n)):
+        groups[groups.index(min(groups))] *= p
+    return sorted(groups)
+
+
+def _radices(n: int) -> list[int]:
+    """The fewest passes for a length."""
+    primes = _prime_factors(n)
+    choices = (_balanced(n, count) for count in range(1, len(primes) + 1))
+    return next(radices for radices in choices if all(r <= _RADIX or r in primes for r in radices))
+
+
+def _roots(powers: np.ndarray, n: int) -> np.ndarray:
+    """`exp(-2 pi i powers / n)`, reduced to an eighth of a turn so that it is exact on the axes and symmetric."""
+    quarters, rest = np.divmod(8 * (powers % n) + n, 2 * n)
+    angle = (rest - n) * (np.pi / (4 * n))
+    return (np.cos(angle) - 1j * np.sin(angle)) * np.array([1, -1j, -1, 1j])[quarters % 4]
+
+
+def _constant(value: np.ndarray, like: Array) -> Array:
+    return ArrayImpl(ShapedArray(value.shape, like.dtype), np.ascontiguousarray(value, like.dtype))
+
+
+def _times(z: Parts, factors: np.ndarray) -> Parts:
+    """Multiply by complex constants."""
+    (x, y), c, s = z, _constant(factors.real, z[0]), _constant(factors.imag, z[0])
+    return lax.sub(lax.mul(x, c), lax.mul(y, s)), lax.add(lax.mul(x, s), lax.mul(y, c))
+
+
+def _reshape(z: Parts, *shape: int) -> Parts:
+    return [lax.reshape(x, shape) for x in z]
+
+
+def _pad(x: Array, axis: int, before: int, after: int) -> Array:
+    """Add zeros along an axis, or with a negative count cut elements off."""
+    config = [(before, after, 0) if other == axis else (0, 0, 0) for other in range(x.ndim)]
+    return lax.pad(x, scalar_like(x, 0), config) if before or after else x
+
+
+@functools.lru_cache(maxsize=32)
+def _pass_matrices(radix: int, rest: int, dtype: np.dtype) -> Array:
+    """For each remaining position, a real matrix from (digit, part) to (part, frequency)."""
+    position, frequency, digit = np.ogrid[:rest, :radix, :radix]
+    w = _roots(frequency * (digit * rest + position), radix * rest)
+    blocks = np.stack([np.stack([w.real, -w.imag], -1), np.stack([w.imag, w.real], -1)], 1)
+    return ArrayImpl(ShapedArray(blocks.shape, dtype), np.ascontiguousarray(blocks, dtype))
+
+
+def _passes(z: Parts) -> Parts:
+    n, columns = z[0].shape
+    # The axes are the positions still to be transformed, the part, and the frequencies found with the columns.
+    state, rest = lax.concatenate(_reshape(z, n, 1, columns), 1), n
+    for radix in _radices(n):
+        rest //= radix
+        state = lax.reshape(state, (radix, rest, 2, n // (radix * rest) * columns))
+        matrices = _pass_matrices(radix, rest, state.dtype)
+        state = lax.dot_general(matrices, state, (((3, 4), (0, 2)), ((0,), (1,))), precision="highest")
+    state = lax.reshape(state, (2, n, columns))
+    return [lax.index_in_dim(state, part, keepdims=False) for part in range(2)]
+
+
+def _in_blocks(function: Callable[[Parts], Parts], z: Parts) -> Parts:
+    """Apply a function of columns to a few at a time, which keeps its work in cache and shares it among threads."""
+    n, columns = z[0].shape
+    width = _LANES * max(1, _BLOCK // (n * _LANES))
+    count = -(-columns // width)
+    if count < 2 or n > _BLOCK:
+        return function(z)
+    width = _LANES * -(-columns // (count * _LANES))
+    blocks = [moveaxis(lax.reshape(_pad(x, 1, 0, count * width - columns), (n, count, width)), 1, 0) for x in z]
+    results = lax.scan(lambda _, block: (None, list(function(block))), None, blocks)[1]
+    results = _reshape([moveaxis(x, 0, 1) for x in results], results[0].shape[1], count * width)
+    return [_pad(x, 1, 0, columns - count * width) for x in results]
+
+
+def _four_steps(z: Parts) -> Parts:
+    n, columns = z[0].shape
+    second, first = _balanced(n, 2)
+    z = _in_blocks(_forward, _reshape(z, first, second * columns))
+    z = _times(_reshape(z, first, second, columns), _roots(np.outer(range(first), range(second))[..., None], n))
+    z = _reshape([moveaxis(x, 1, 0) for x in z], second, first * columns)
+    return _reshape(_in_blocks(_forward, z), n, columns)
+
+
+def _bluestein(z: Parts) -> Parts:
+    n = z[0].shape[0]
+    size = min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5, 9))
+    chirp = _roots(np.arange(n, dtype=np.int64)[:, None] ** 2, 2 * n)
+    kernel = np.concatenate([chirp, np.zeros((size - 2 * n + 1, 1)), chirp[:0:-1]]).conj()
+    z = _forward([_pad(x, 0, 0, size - n) for x in _times(z, chirp)])
+    z = _backward(_times(z, np.fft.fft(kernel, axis=0) / size))
+    return _times([_pad(x, 0, 0, n - size) for x in z], chirp)
+
+
+def _forward(z: Parts) -> Parts:
+    """The transform of each column."""
+    n, columns = z[0].shape
+    if n == 1:
+        return z
+    if _prime_factors(n)[-1] > _LARGEST_PRIME:
+        return _bluestein(z)
+    if len(_radices(n)) == 1 or (n <= _LONGEST_PASSES and columns >= _LANES):
+        return _passes(z)
+    return _four_steps(z)
+
+
+def _backward(z: Parts) -> Parts:
+    """The inverse transform, not yet divided by the length. Swapping the parts reverses the direction."""
+    return _forward(z[::-1])[::-1]
+
+
+def _untangle(z: Parts, n: int, scale: float) -> Parts:
+    """The butterfly between half the spectrum of a real signal and the spectrum of its even + i * odd samples.
+
+    It gives `(z + m) - i w (z - m)`, times `scale`, where `m` is `z` mirrored and conjugated and `w` is a root of unity.
+    """
+    (x, y), (mirror_x, mirror_y) = z, [lax.rev(part, (0,)) for part in z]
+    turned = _times(
+        (lax.sub(x, mirror_x), lax.add(y, mirror_y)), -1j * scale * _roots(np.arange(n // 2 + 1)[:, None], n)
+    )
+    sums = lax.add(x, mirror_x), lax.sub(y, mirror_y)
+    return [lax.add(lax.mul(total, scalar_like(total, scale)), other) for total, other in zip(sums, turned)]
+
+
+def _real_forward(z: Parts) -> Parts:
+    (x,), (n, columns) = z, z[0].shape
+    if n % 2:
+        return [_pad(part, 0, 0, -(n // 2)) for part in _forward([x, lax.full_like(x, 0)])]
+    pairs = lax.reshape(x, (n // 2, 2, columns))
+    packed = _forward([lax.index_in_dim(pairs, part, 1, keepdims=False) for part in range(2)])
+    return _untangle([lax.concatenate([part, lax.slice_in_dim(part, 0, 1)], 0) for part in packed], n, 0.5)
+
+
+def _real_backward(z: Parts, n: int) -> Parts:
+    # The frequencies that are their own mirror images have no imaginary part.
+    x, y = z[0], _pad(_pad(z[1], 0, -1, n % 2 - 1), 0, 1, 1 - n % 2)
+    if n % 2:
+        mirrors = [lax.rev(lax.slice_in_dim(part, 1, None), (0,)) for part in (x, lax.neg(y))]
+        return _backward([lax.concatenate(halves, 0) for halves in zip((x, y), mirrors)])[:1]
+    # On conjugates, the inverse butterfly and transform are the forward ones.
+    even, odd = _forward([_pad(part, 0, 0, -1) for part in _untangle((x, lax.neg(y)), n, 1)])
+    return _reshape([lax.concatenate(_reshape((even, lax.neg(odd)), n // 2, 1, x.shape[1]), 1)], n, x.shape[1])
+
+
+def _along(function: Callable[[Parts], Parts], z: Parts, axis: int) -> Parts:
+    z = [moveaxis(x, axis, 0) for x in z]
+    n, *others = z[0].shape
+    z = _in_blocks(function, _reshape(z, n, math.prod(others)))
+    return [moveaxis(x, 0, axis) for x in _reshape(z, z[0].shape[0], *others)]
+
+
+def transform(x: Array, out: ShapedArray, lengths: Shape, inverse: bool) -> Array:
+    """The transform over the last axes that takes `x` to an array of type `out`, either of which may be real."""
+    if not x.size:
+        return lax.full(out.shape, 0, out.dtype)
+    steps = dict.fromkeys(range(x.ndim - len(lengths), x.ndim), _backward if inverse else _forward)
+    if x.aval.kind == "f":
+        steps[x.ndim - 1] = _real_forward
+    if out.kind == "f":
+        steps[x.ndim - 1] = functools.partial(_real_backward, n=lengths[-1])
+    z: Parts = [x] if x.aval.kind == "f" else [lax.real(x), lax.imag(x)]
+    for axis in sorted(steps, reverse=not inverse):
+        z = _along(steps[axis], z, axis)
+    if inverse:
+        z = [lax.mul(part, scalar_like(part, 1 / math.prod(lengths))) for part in z]
+    return lax.complex(*z) if out.kind == "c" else z[0]
