@@ -12,6 +12,7 @@ from cotan.lax import (
     _dot,
     _dynamic,
     _elementary,
+    _fft,
     _gather,
     _logic,
     _loops,
@@ -35,6 +36,7 @@ from cotan.lax._creation import *
 from cotan.lax._dot import *
 from cotan.lax._dynamic import *
 from cotan.lax._elementary import *
+from cotan.lax._fft import *
 from cotan.lax._gather import *
 from cotan.lax._logic import *
 from cotan.lax._loops import *
@@ -59,6 +61,7 @@ __all__ += _creation.__all__
 __all__ += _dot.__all__
 __all__ += _dynamic.__all__
 __all__ += _elementary.__all__
+__all__ += _fft.__all__
 __all__ += _gather.__all__
 __all__ += _logic.__all__
 __all__ += _loops.__all__

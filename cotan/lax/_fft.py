@@ -15,8 +15,7 @@ from cotan._core.typing import ArrayLike, Shape
 from cotan.interpreters import ad, batching
 from cotan.lax._arithmetic import mul
 from cotan.lax._builtin import Builtin
-from cotan.lax._complex import conj
-from cotan.lax._convert import convert
+from cotan.lax._convert import conj, convert
 
 __all__ = ["FftType", "fft", "fft_p"]
 

@@ -1,5 +1,6 @@
 """NumPy's functions on Cotan's arrays, which can be traced, differentiated and compiled."""
 
+from cotan._core.lazy import lazy_attributes
 from cotan.numpy import (
     _apply,
     _arithmetic,
@@ -65,7 +66,7 @@ from cotan.numpy._ufuncs import *
 from cotan.numpy._vectorize import *
 from cotan.numpy._windows import *
 
-__all__: list[str] = []
+__all__ = ["fft", "linalg"]
 __all__ += _apply.__all__
 __all__ += _arithmetic.__all__
 __all__ += _axes.__all__
@@ -97,3 +98,4 @@ __all__ += _ufunc.__all__
 __all__ += _ufuncs.__all__
 __all__ += _vectorize.__all__
 __all__ += _windows.__all__
+__getattr__ = lazy_attributes(__name__, ["fft", "linalg"])
