@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from cotan._core import dtypes
-from cotan._core.array import Array, scalar_like, to_array, typeof
+from cotan._core.array import Array, scalar, scalar_like, typeof
 from cotan._core.avals import ShapedArray, canonicalize_shape
 from cotan._core.sharding import check_unsplit
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape, ShapeLike
 from cotan.interpreters import batching
 from cotan.lax._arithmetic import add, mul
 from cotan.lax._builtin import Builtin
-from cotan.lax._convert import bitcast_convert_type_p
+from cotan.lax._convert import bitcast_convert_type_p, convert
 from cotan.lax._logic import bitwise_xor, lt
 from cotan.lax._shapes import broadcast, reshape
 from cotan.lax._slicing import concatenate, index_in_dim, slice_in_dim
-from cotan.lax._threefry import cast, join_words, positions, split_words, threefry2x32_p, threefry_p
+from cotan.lax._threefry import join_words, positions, split_words, threefry2x32_p, threefry_p
 
 __all__ = ["RandomAlgorithm", "rng_bit_generator", "rng_bit_generator_p"]
 
@@ -46,11 +46,11 @@ def _philox(key: Array, counter: Array, shape: Shape, wide: bool) -> tuple[Array
     size = math.prod(shape)
     blocks = -(-size // (2 if wide else 4))
     low = add(positions((blocks,), dtypes.uint64), counter)
-    x0, x1, x2, x3 = *split_words(low), *split_words(add(cast(lt(low, counter), dtypes.uint64), key))
+    x0, x1, x2, x3 = *split_words(low), *split_words(add(convert(lt(low, counter), dtypes.uint64), key))
     k0, k1 = split_words(key)
     for _ in range(10):
-        low0, high0 = split_words(mul(cast(x0, dtypes.uint64), scalar_like(key, 0xD2511F53)))
-        low2, high2 = split_words(mul(cast(x2, dtypes.uint64), scalar_like(key, 0xCD9E8D57)))
+        low0, high0 = split_words(mul(convert(x0, dtypes.uint64), scalar_like(key, 0xD2511F53)))
+        low2, high2 = split_words(mul(convert(x2, dtypes.uint64), scalar_like(key, 0xCD9E8D57)))
         x0, x1, x2, x3 = bitwise_xor(bitwise_xor(high2, x1), k0), low2, bitwise_xor(bitwise_xor(high0, x3), k1), low0
         k0, k1 = add(k0, scalar_like(k0, 0x9E3779B9)), add(k1, scalar_like(k1, 0xBB67AE85))
     stream = _interleave([join_words(x0, x1), join_words(x2, x3)] if wide else [x0, x1, x2, x3], 0)
@@ -91,14 +91,14 @@ class RngBitGenerator(Builtin):
         parts = [secret, add(counter, scalar_like(counter, used))]
         if narrow:
             parts = [word for part in parts for word in split_words(part)]
-        return [concatenate([reshape(part, (1,)) for part in parts], 0), cast(bits, dtype)]
+        return [concatenate([reshape(part, (1,)) for part in parts], 0), convert(bits, dtype)]
 
     def batch(self, args: Sequence[Any], dims: Sequence[int], *, shape: Shape, **params: Any) -> Any:
         # JAX draws the whole batch from the first state, and documents that, so seeded results depend on it.
         states = batching.moveaxis(args[0], dims[0], 0)
         count = typeof(states).shape[0]
         if count == 0:
-            return [states, broadcast(to_array(np.zeros((), np.uint32)).astype(params["dtype"]), (0, *shape))], [0, 0]
+            return [states, broadcast(scalar(0, ShapedArray((), params["dtype"])), (0, *shape))], [0, 0]
         state, bits = self.bind(index_in_dim(states, 0, keepdims=False), shape=(count, *shape), **params)
         return [concatenate([broadcast(state, (1,)), slice_in_dim(states, 1, count)], 0), bits], [0, 0]
 

@@ -13,8 +13,9 @@ from cotan._core.typing import DType, Shape
 from cotan.interpreters import batching
 from cotan.lax._arithmetic import add
 from cotan.lax._builtin import Builtin
-from cotan.lax._convert import convert_element_type_p
+from cotan.lax._convert import convert
 from cotan.lax._creation import iota_p
+from cotan.lax._elementwise import align_batches, broadcast_shape
 from cotan.lax._logic import bitwise_or, bitwise_xor, shift_left, shift_right_logical
 from cotan.lax._shapes import broadcast_in_dim, reshape
 
@@ -69,20 +70,15 @@ def _encrypt_in_place(k0: np.ndarray, k1: np.ndarray, x0: np.ndarray, x1: np.nda
     _encrypt((k0, k1, k0 ^ k1 ^ _PARITY), x0, x1, np.ndarray.__iadd__, mix, int)
 
 
-def cast(x: Array, dtype: DType) -> Array:
-    """A conversion that may give a 64-bit type whether or not those are enabled."""
-    return convert_element_type_p.bind(x, new_dtype=dtype, weak_type=False, sharding=None)
-
-
 def join_words(low: Array, high: Array) -> Array:
     """The uint64 that has these two uint32 halves."""
-    high = cast(high, dtypes.uint64)
-    return bitwise_or(cast(low, dtypes.uint64), shift_left(high, scalar_like(high, 32)))
+    high = convert(high, dtypes.uint64)
+    return bitwise_or(convert(low, dtypes.uint64), shift_left(high, scalar_like(high, 32)))
 
 
 def split_words(x: Array) -> tuple[Array, Array]:
     """The low and high halves of a uint64."""
-    return cast(x, dtypes.uint32), cast(shift_right_logical(x, scalar_like(x, 32)), dtypes.uint32)
+    return convert(x, dtypes.uint32), convert(shift_right_logical(x, scalar_like(x, 32)), dtypes.uint32)
 
 
 def positions(shape: Shape, dtype: DType) -> Array:
@@ -93,9 +89,7 @@ def positions(shape: Shape, dtype: DType) -> Array:
 def _common_shape(avals: Sequence[Any]) -> Shape:
     if any(aval.dtype != dtypes.uint32 for aval in avals):
         raise TypeError(f"Threefry takes four uint32 arrays, got {', '.join(map(str, avals))}.")
-    if len({aval.ndim for aval in avals} - {0}) > 1:
-        raise TypeError(f"Threefry takes scalars or arrays of one rank, got {', '.join(map(str, avals))}.")
-    return np.broadcast_shapes(*(aval.shape for aval in avals))
+    return broadcast_shape("threefry2x32", avals)
 
 
 class Threefry(Builtin):
@@ -135,17 +129,8 @@ class Threefry(Builtin):
         return join_words(x0, x1) if output == "low_first" else join_words(x1, x0)
 
     def batch(self, args: Sequence[Any], dims: Sequence[int | None], *, output: str) -> tuple[Array, int]:
-        rank = max(typeof(x).ndim + (dim is None) for x, dim in zip(args, dims))
-
-        def aligned(x: Array, dim: int | None) -> Array:
-            shape = typeof(x).shape
-            if dim is None:
-                return reshape(x, (1, *shape)) if shape else x
-            if len(shape) < rank:
-                return broadcast_in_dim(x, shape + (1,) * (rank - 1), (0,))
-            return batching.moveaxis(x, dim, 0)
-
-        return self.bind(*map(aligned, args, dims), output=output), 0
+        aligned, dim = align_batches(args, dims)
+        return self.bind(*aligned, output=output), dim
 
 
 threefry_p = Threefry("threefry")

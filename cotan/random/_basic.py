@@ -13,7 +13,7 @@ from cotan._core.avals import ShapedArray
 from cotan._core.sharding import check_unsplit
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape, ShapeLike
-from cotan.lax._threefry import cast
+from cotan.lax._convert import convert
 from cotan.random._arguments import as_shape, dtype_of_kind, parameters, result_shape, sampler, shape_of
 from cotan.random._generators import UNSIGNED, bitcast
 from cotan.random._keys import one_key, split
@@ -42,7 +42,7 @@ def unit_interval(key: Array, shape: Shape, dtype: DType) -> Array:
     width, unsigned = 8 if info.nmant < 8 else info.bits, UNSIGNED[info.bits]
     drawn = random_bits_p.bind(key, bit_width=width, shape=shape)
     if width != info.bits:
-        drawn = cast(drawn, unsigned)
+        drawn = convert(drawn, unsigned)
     fraction = lax.shift_right_logical(drawn, scalar_like(drawn, width - info.nmant))
     from_one = bitcast(lax.bitwise_or(fraction, scalar_like(drawn, int(np.ones((), dtype).view(unsigned)))), dtype)
     return lax.sub(from_one, scalar_like(from_one, 1))

@@ -14,6 +14,7 @@ from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape, ShapeLike
 from cotan.random._arguments import as_shape, dtype_of_kind, parameters, result_shape, sampler, shape_of
 from cotan.random._basic import between, normal, rademacher, uniform, unit_interval
 from cotan.random._keys import one_key, split
+from cotan.random._primitives import random_bits_p
 
 
 def _uniform_above(name: str, key: ArrayLike, shape: Any, dtype: DTypeLike, least: str, out_sharding: Any) -> Array:
@@ -47,11 +48,23 @@ def laplace(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, o
     return lax.sign(u) * lax.log1p(-lax.abs(u))
 
 
+def _gumbel_from_two_words(key: Array, shape: Shape, dtype: DType) -> Array:
+    """Read two words as one long fraction, and measure it from the nearer of 0 and 1, so both tails are finely cut."""
+    width, wide = 8 * dtype.itemsize, dtypes.promote_types(dtype, dtypes.float32)
+    high, low = random_bits_p.bind(key, bit_width=width, shape=(2, *shape))
+    near_zero = lax.clz(high) > 0
+    high, low = (lax.select(near_zero, word, ~word).astype(wide) for word in (high, low))
+    distance = (high + jnp.where(near_zero, lax.max(low, lax.full_like(low, 0.5)), low + 1) * 2.0**-width) * 2.0**-width
+    return -lax.log(-lax.select(near_zero, lax.log1p(-distance), lax.log(distance)))
+
+
 @sampler
 def _gumbel(key: Array, *, shape: Shape, dtype: DType, mode: str) -> Array:
     info = dtypes.finfo(dtype)
     if mode == "low":
         return -lax.log(-lax.log(between(key, float(info.tiny), 1.0, shape, dtype)))
+    if mode == "highest":
+        return lax.convert_element_type(_gumbel_from_two_words(key, shape, dtype), dtype)
     # The upper tail comes from values near 0, so a second draw fills in their missing low bits.
     coarse, rest = unit_interval(key, (2, *shape), dtype)
     u = lax.select(coarse >= 0.5, coarse, coarse + float(info.eps) * rest + float(info.tiny))

@@ -15,7 +15,8 @@ from cotan._core.config import settings
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, Shape
 from cotan._transforms.vmap import vmap
-from cotan.lax._threefry import cast, positions, split_words, threefry2x32_p, threefry_p
+from cotan.lax._convert import convert
+from cotan.lax._threefry import positions, split_words, threefry2x32_p, threefry_p
 
 _ZERO = scalar(0, ShapedArray((), dtypes.uint32))
 UNSIGNED = {8: dtypes.uint8, 16: dtypes.uint16, 32: dtypes.uint32, 64: dtypes.uint64}
@@ -184,7 +185,7 @@ class Threefry(Generator):
 
     def seed_keys(self, seeds: Array) -> Array:
         # The seed's low half is the key's second word.
-        wide = cast(seeds if seeds.dtype.itemsize == 8 else cast(seeds, dtypes.uint32), dtypes.uint64)
+        wide = convert(seeds if seeds.dtype.itemsize == 8 else convert(seeds, dtypes.uint32), dtypes.uint64)
         half = scalar(32, ShapedArray((), dtypes.uint64))
         return bitcast(lax.bitwise_or(lax.shift_left(wide, half), lax.shift_right_logical(wide, half)), self.dtype)
 
@@ -195,13 +196,13 @@ class Threefry(Generator):
 
     def fold_into_keys(self, keys: Array, data: Array) -> Array:
         words = split_words(bitcast(keys, dtypes.uint64))
-        return bitcast(threefry_p.bind(*words, _ZERO, cast(data, dtypes.uint32), output="low_first"), self.dtype)
+        return bitcast(threefry_p.bind(*words, _ZERO, convert(data, dtypes.uint32), output="low_first"), self.dtype)
 
     def draw_bits(self, keys: Array, width: int, shape: Shape) -> Array:
         if not settings.jax_threefry_partitionable:
             return _over_axes(lambda words: _unpartitioned_bits(words, width, shape), keys.ndim)(self.unpack(keys))
         bits = self._encrypt_positions(keys, shape, "high_first" if width == 64 else "xor")
-        return cast(bits, UNSIGNED[width]) if width < 32 else bits
+        return convert(bits, UNSIGNED[width]) if width < 32 else bits
 
 
 threefry = Threefry()
