@@ -1,0 +1,45 @@
+"""The gamma distribution, with shape `a`."""
+
+import math
+
+from cotan import numpy as jnp
+from cotan._core.array import Array
+from cotan._core.typing import ArrayLike
+from cotan.scipy import special
+from cotan.scipy.stats._common import except_where, log_probability, standardize
+
+__all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
+
+
+def logpdf(x: ArrayLike, a: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
+    """The logarithm of the density."""
+    z, scale, a = standardize("gamma.logpdf", x, loc, scale, a)
+    unscaled = except_where((z < 0) | (z == math.inf), -math.inf, lambda z: special.xlogy(a - 1, z) - z, z)
+    return unscaled - (special.gammaln(a) + jnp.log(scale))
+
+
+def pdf(x: ArrayLike, a: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
+    """The density."""
+    return jnp.exp(logpdf(x, a, loc, scale))
+
+
+def cdf(x: ArrayLike, a: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
+    """The probability of a value no greater than `x`."""
+    z, _, a = standardize("gamma.cdf", x, loc, scale, a)
+    return except_where(z <= 0, 0, lambda z: special.gammainc(a, z), z)
+
+
+def sf(x: ArrayLike, a: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
+    """The probability of a value greater than `x`."""
+    z, _, a = standardize("gamma.sf", x, loc, scale, a)
+    return except_where(z <= 0, 1, lambda z: special.gammaincc(a, z), z)
+
+
+def logcdf(x: ArrayLike, a: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
+    """The logarithm of `cdf`."""
+    return log_probability(cdf(x, a, loc, scale), sf(x, a, loc, scale))
+
+
+def logsf(x: ArrayLike, a: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
+    """The logarithm of `sf`."""
+    return log_probability(sf(x, a, loc, scale), cdf(x, a, loc, scale))
