@@ -14,8 +14,10 @@ from cotan.lax import (
     _elementary,
     _fft,
     _gather,
+    _implicit,
     _logic,
     _loops,
+    _ordering,
     _precision,
     _reductions,
     _representation,
@@ -38,8 +40,10 @@ from cotan.lax._dynamic import *
 from cotan.lax._elementary import *
 from cotan.lax._fft import *
 from cotan.lax._gather import *
+from cotan.lax._implicit import *
 from cotan.lax._logic import *
 from cotan.lax._loops import *
+from cotan.lax._ordering import *
 from cotan.lax._precision import *
 from cotan.lax._reductions import *
 from cotan.lax._representation import *
@@ -63,8 +67,10 @@ __all__ += _dynamic.__all__
 __all__ += _elementary.__all__
 __all__ += _fft.__all__
 __all__ += _gather.__all__
+__all__ += _implicit.__all__
 __all__ += _logic.__all__
 __all__ += _loops.__all__
+__all__ += _ordering.__all__
 __all__ += _precision.__all__
 __all__ += _reductions.__all__
 __all__ += _representation.__all__

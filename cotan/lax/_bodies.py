@@ -83,7 +83,7 @@ def flatten_arrays(tree: PyTree) -> tuple[list[Any], PyTreeDef]:
 def require_callable(caller: str, **functions: Any) -> None:
     for name, function in functions.items():
         if not callable(function):
-            raise TypeError(with_user_line(f"lax.{caller}: {name} must be callable, but got {function!r:.200}."))
+            raise TypeError(with_user_line(f"{caller}: {name} must be callable, but got {function!r:.200}."))
 
 
 def origin(jaxpr: ClosedJaxpr, position: int) -> str:
@@ -124,9 +124,9 @@ def trace_loop_body(
             name, line, after = "carry" + paths(carry_tree)[position], origin(body.jaxpr, position), aval.str_short()
             raise TypeError(
                 with_user_line(
-                    f"{caller}: {name} enters {function_name(function)} as {x.aval.str_short()} but leaves as {after}.\n"
-                    + (f"The new value comes from {line}.\n" if line else "")
-                    + "Each step feeds the next, so carry input and carry output must have equal types. "
+                    f"{caller}: {name} enters {function_name(function)} as {x.aval.str_short()} but leaves as {after}."
+                    + (f"\nThe new value comes from {line}." if line else "")
+                    + "\nEach step feeds the next, so carry input and carry output must have equal types. "
                     f"Start {name} as {after}, or convert it before returning."
                 )
             )

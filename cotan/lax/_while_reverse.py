@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cotan._core import dtypes, hooks
-from cotan._core.array import scalar, typeof
+from cotan._core.array import scalar, scalar_like, typeof
 from cotan._core.avals import ShapedArray, unmapped_aval
 from cotan._core.jaxpr import ClosedJaxpr, Var, memoised
 from cotan._core.lists import merge, partition, select, split_list
@@ -18,6 +18,7 @@ from cotan._core.staging import trace_closed
 from cotan.interpreters import ad
 from cotan.interpreters import partial_eval as pe
 from cotan.lax import _lanes as lanes
+from cotan.lax._arithmetic import add, sub
 from cotan.lax._arithmetic import max as maximum
 from cotan.lax._arithmetic import min as minimum
 from cotan.lax._bodies import negated, rewired, without_effects
@@ -26,6 +27,7 @@ from cotan.lax._cond import cond as branch
 from cotan.lax._convert import convert
 from cotan.lax._dynamic import dynamic_index_in_dim, dynamic_update_index_in_dim
 from cotan.lax._formula import Term
+from cotan.lax._logic import lt
 from cotan.lax._scan import pruned, split_body, transpose_loop_body, unknown_carries
 from cotan.lax._while import loop_params, while_loop, while_p
 
@@ -36,12 +38,8 @@ FEWEST_SLOTS, MOST_SLOTS = 16, 256
 _CHECKPOINT_BYTES = 1 << 19  # between those limits, as many slots as fit in this
 
 
-def _plus(x: Any, amount: Any) -> Any:
-    return (Term(x) + amount).value
-
-
-def _less(x: Any, y: Any) -> Any:
-    return (Term(x) < y).value
+def _plus(x: Any, amount: int) -> Any:
+    return add(x, scalar_like(x, amount))
 
 
 def _counting(body: ClosedJaxpr, counter: ShapedArray) -> ClosedJaxpr:
@@ -86,7 +84,7 @@ def _replay(body: ClosedJaxpr, unknowns: Sequence[bool], counter: ShapedArray) -
             return merge(carry, outputs, unknown(*residuals, *unknown_args))
 
         body = trace_closed(step, body.in_avals)
-    cond = trace_closed(lambda steps, *state: [_less(state[-1], steps)], [counter, *body.out_avals, counter])
+    cond = trace_closed(lambda steps, *state: [lt(state[-1], steps)], [counter, *body.out_avals, counter])
     return cond, _counting(body, counter)
 
 
@@ -121,12 +119,12 @@ def _stride(steps: Any, slots: Any) -> Any:
 
     # How many steps can be reversed with r - 2, r - 1 and r repeats, for the least r that is enough.
     start = tuple(scalar(value, _REAL) for value in (0, 0, 0, 1))
-    _, two_fewer, one_fewer, reach = while_loop(lambda state: _less(state[3], m.value), repeat_once_more, start)
+    _, two_fewer, one_fewer, reach = while_loop(lambda state: lt(state[3], m.value), repeat_once_more, start)
     # The steps after the checkpoint have one slot fewer, with which `reach - one_fewer` can be reversed.
-    stride = convert(maximum((m - reach + one_fewer).value, two_fewer), _COUNT.dtype)
+    stride = convert(maximum((m - Term(reach) + Term(one_fewer)).value, two_fewer), _COUNT.dtype)
     longest = _plus(steps, -1)
     stride = minimum(maximum(stride, scalar(1, _COUNT)), longest)
-    return lanes.select_lanes(_less(slots, 2), longest, stride)
+    return lanes.select_lanes(lt(slots, scalar(2, _SLOT)), longest, stride)
 
 
 def reverse_steps(
@@ -136,7 +134,7 @@ def reverse_steps(
     cotangents: list[Any],
     backward: Callable[[list[Any], list[Any]], list[Any]],
 ) -> list[Any]:
-    """Apply `cotangents = backward(state, cotangents)` to the states before each of `steps` forward steps, last first."""
+    """Apply `cotangents = backward(state, cotangents)` to the state before each forward step, last first."""
     size = sum(typeof(x).nbytes for x in state)
     slots = min(max(_CHECKPOINT_BYTES // max(size, 1), FEWEST_SLOTS), MOST_SLOTS)
     # Under vmap every lane follows the longest one's schedule, so that the stack is indexed alike in all of them.
@@ -153,7 +151,7 @@ def reverse_steps(
 
     def advance(checkpoint: list[Any]) -> list[Any]:
         position, *state = checkpoint
-        return [_plus(position, 1), *branch(_less(position, steps), forward, lambda same: same, state)]
+        return [_plus(position, 1), *branch(lt(position, steps), forward, lambda same: same, state)]
 
     def undo_last(loop: tuple[Any, ...]) -> tuple[Any, ...]:
         end, top, stack, cotangents = loop
@@ -162,17 +160,17 @@ def reverse_steps(
         def push(saved: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
             top, stack = saved
             start = load(stack, top)
-            target = _plus(start[0], _stride((Term(end) - start[0]).value, (slots - 1 - Term(top)).value))
-            reached = while_loop(lambda checkpoint: _less(checkpoint[0], target), advance, start)
+            target = add(start[0], _stride(sub(end, start[0]), sub(scalar(slots - 1, _SLOT), top)))
+            reached = while_loop(lambda checkpoint: lt(checkpoint[0], target), advance, start)
             return _plus(top, 1), store(stack, _plus(top, 1), reached)
 
-        top, stack = while_loop(lambda saved: _less(load(saved[1][:1], saved[0])[0], last), push, (top, stack))
-        cotangents = branch(_less(last, steps), backward, lambda _, same: same, load(stack[1:], top), cotangents)
+        top, stack = while_loop(lambda saved: lt(load(saved[1][:1], saved[0])[0], last), push, (top, stack))
+        cotangents = branch(lt(last, steps), backward, lambda _, same: same, load(stack[1:], top), cotangents)
         return last, _plus(top, -1), stack, cotangents
 
     bottom = scalar(0, _SLOT)
     stack = store([hooks.zeros(unmapped_aval(slots, 0, typeof(x))) for x in first], bottom, first)
-    return while_loop(lambda loop: _less(first[0], loop[0]), undo_last, (longest, bottom, stack, cotangents))[-1]
+    return while_loop(lambda loop: lt(first[0], loop[0]), undo_last, (longest, bottom, stack, cotangents))[-1]
 
 
 def _count_steps(cond: ClosedJaxpr, body: ClosedJaxpr, args: Sequence[Any]) -> Any:
@@ -245,7 +243,7 @@ def _reverse_lanes(
     """
 
     def unfinished(state: list[Any]) -> tuple[Any, list[Any]]:
-        active = _less(state[0], steps)
+        active = lt(state[0], steps)
         return active, [lanes.select_lanes(active, x, y) for x, y in zip(state[1:], start)]
 
     def lanes_forward(state: list[Any]) -> list[Any]:

@@ -134,7 +134,9 @@ CASES = [
     lambda lib: [lib.lax.switch(i, [lambda: 1, lambda: 2, lambda: 3]) for i in (-4, 1, np.uint8(200))],
     lambda lib: lib.vmap(lambda i: lib.lax.switch(i, [lambda: 1, lambda: 2, lambda: 3]))(np.arange(-1, 5)),
     lambda lib: lib.lax.map(lambda x: x + 1, XS, batch_size=0),
-    lambda lib: [lib.lax.associative_scan(lib.lax.add, np.arange(2 * n).reshape(2, n), axis=-1) for n in range(7)],
+    lambda lib: [
+        lib.lax.associative_scan(lib.lax.add, lib.device_put(np.arange(2 * n).reshape(2, n)), axis=-1) for n in range(7)
+    ],
 ]
 
 
