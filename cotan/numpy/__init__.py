@@ -10,15 +10,19 @@ from cotan.numpy import (
     _conversion,
     _creation,
     _dtypes,
+    _editing,
     _einsum,
     _elementary,
     _floats,
+    _index_helpers,
+    _interchange,
     _io,
     _joining,
     _logic,
     _methods,
     _nan_reductions,
     _operators,
+    _padding,
     _polynomials,
     _products,
     _quantiles,
@@ -42,15 +46,19 @@ from cotan.numpy._calculus import *
 from cotan.numpy._conversion import *
 from cotan.numpy._creation import *
 from cotan.numpy._dtypes import *
+from cotan.numpy._editing import *
 from cotan.numpy._einsum import *
 from cotan.numpy._elementary import *
 from cotan.numpy._floats import *
+from cotan.numpy._index_helpers import *
+from cotan.numpy._interchange import *
 from cotan.numpy._io import *
 from cotan.numpy._joining import *
 from cotan.numpy._logic import *
 from cotan.numpy._methods import *
 from cotan.numpy._nan_reductions import *
 from cotan.numpy._operators import *
+from cotan.numpy._padding import *
 from cotan.numpy._polynomials import *
 from cotan.numpy._products import *
 from cotan.numpy._quantiles import *
@@ -75,15 +83,19 @@ __all__ += _calculus.__all__
 __all__ += _conversion.__all__
 __all__ += _creation.__all__
 __all__ += _dtypes.__all__
+__all__ += _editing.__all__
 __all__ += _einsum.__all__
 __all__ += _elementary.__all__
 __all__ += _floats.__all__
+__all__ += _index_helpers.__all__
+__all__ += _interchange.__all__
 __all__ += _io.__all__
 __all__ += _joining.__all__
 __all__ += _logic.__all__
 __all__ += _methods.__all__
 __all__ += _nan_reductions.__all__
 __all__ += _operators.__all__
+__all__ += _padding.__all__
 __all__ += _polynomials.__all__
 __all__ += _products.__all__
 __all__ += _quantiles.__all__

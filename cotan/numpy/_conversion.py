@@ -121,14 +121,16 @@ def _warn_if_imaginary_lost(x: Any, dtype: DType) -> None:
 def array(
     object: Any,
     dtype: DTypeLike = None,
+    *args: Any,
     copy: bool | None = True,
     order: str | None = "K",
     ndmin: int = 0,
-    *,
     device: Any = None,
     out_sharding: Any = None,
 ) -> Array:
     """An array made from an array, a number, nested lists of those, or anything that NumPy can read."""
+    if args:
+        copy, order, ndmin = *args, *(copy, order, ndmin)[len(args) :]
     if order not in ("K", "C", None):
         raise NotImplementedError(with_user_line(f"Arrays are always in row-major order; got order={order!r}."))
     result = _build(object, None if dtype is None else user_dtype("array", dtype))
@@ -149,13 +151,15 @@ def asarray(
     """Like `array`, but an array that is already right is returned as it is."""
     if dtype is None and device is None and not copy and isinstance(a, Array):
         return a
-    return array(a, dtype, bool(copy), order, device=device)
+    return array(a, dtype, copy=bool(copy), order=order, device=device)
 
 
 def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = False, device: Any = None) -> Array:
     """`x` converted to `dtype`. None means the default float type."""
     source = x if isinstance(x, (Array, np.ndarray, int, float)) else as_array("astype", x)
-    result = _build(to_array(source) if type(source) is int else source, user_dtype("astype", float if dtype is None else dtype))
+    result = _build(
+        to_array(source) if type(source) is int else source, user_dtype("astype", float if dtype is None else dtype)
+    )
     return placed(_duplicate(result) if copy and result is x else result, device)
 
 

@@ -15,8 +15,9 @@ from cotan._core.trace import Tracer, concrete_numpy, concrete_value
 from cotan._core.typing import DType, Shape
 from cotan.lax._convert import convert
 from cotan.numpy._conversion import asarray
+from cotan.numpy._dynamic_slices import Slice
 
-_BASIC = (int, slice, type(None), type(Ellipsis), bool)
+_BASIC = (int, slice, type(None), type(Ellipsis), bool, Slice)
 
 
 def _entry(x: Any) -> Any:
@@ -107,16 +108,18 @@ class Selection:
 
     - `ranges[axis]`: the static positions along each axis; all of them for an axis that is in `arrays`.
     - `arrays[axis]`: positions given by an array or a traced scalar. Together they broadcast to the shape `block`.
+    - `offsets[axis]`: for a `Slice`, the scalar position from which that axis's range counts.
     - `kept`: the axes that are sliced, and so appear in the result. The block's axes follow the first `block_at`.
     - `core`: the shape that those make. `new_axes` are the result's other axes, which None adds.
     """
 
-    __slots__ = ("source", "ranges", "arrays", "block", "block_at", "kept", "core", "new_axes", "shape")
+    __slots__ = ("source", "ranges", "arrays", "offsets", "block", "block_at", "kept", "core", "new_axes", "shape")
 
     def __init__(self, source: Shape, index: Any, *, clip: bool, wrap: bool = True, check: bool = False) -> None:
         self.source = source
         self.ranges: list[range] = []
         self.arrays: dict[int, Array] = {}
+        self.offsets: dict[int, Array] = {}
         self.kept: list[int] = []
         check = check and settings.cotan_check_bounds
         entries = self._entries(index)
@@ -130,6 +133,8 @@ class Selection:
                 layout.append(None)
             elif type(entry) is slice:
                 layout.append(self._keep(_static_range(entry, source[axis])))
+            elif type(entry) is Slice:
+                layout.append(self._keep(self._window(entry, clip, wrap, check)))
             elif entry is Ellipsis:
                 skipped = len(source) - sum(map(_axes_used, entries))
                 layout += [self._keep(range(size)) for size in source[axis : axis + skipped]]
@@ -166,6 +171,24 @@ class Selection:
         self.kept.append(len(self.ranges))
         self.ranges.append(span if len(span) > 1 else range(span.start, span.start + len(span)))
         return len(span)
+
+    def _window(self, window: Slice, clip: bool, wrap: bool, check: bool) -> range:
+        axis, start = len(self.ranges), _entry(window.start)
+        size, span = self.source[axis], range(0, window.size * window.stride, window.stride)
+        if not (type(start) is int or (isinstance(start, Tracer) and not start.shape)):
+            raise TypeError(with_user_line(f"The start of a Slice must be an integer scalar, got {window}."))
+        if span and span[-1] >= size:
+            raise IndexError(with_user_line(f"{window} is longer than axis {axis} of shape {self.source}."))
+        offset = positions(np.int64(start) if type(start) is int else start, size, wrap)
+        if span and check:
+            check_bounds(start, axis, self.source, wrap)
+            check_bounds(offset + span[-1], axis, self.source, False)
+        if span and window.stride > 1:
+            # Scatter takes strided elements one at a time, so the fate of the whole window is settled here.
+            inside = offset.clip(0, size - 1 - span[-1])
+            offset = inside if clip else lax.select(inside == offset, offset, lax.full_like(offset, size))
+        self.offsets[axis] = offset
+        return span
 
     def _integer_parts(self, entry: Any) -> Any:
         """The integer indices that an entry stands for, one for each axis that it uses."""
@@ -207,6 +230,10 @@ class Selection:
         self.core = tuple([size for size in layout if size is not None])
         self.new_axes = [axis for axis, size in enumerate(layout) if size is None]
         self.shape = tuple([1 if size is None else size for size in layout])
+
+    @property
+    def is_static(self) -> bool:
+        return not self.arrays and not self.offsets
 
     def core_axis(self, axis: int) -> int:
         """Where a kept axis lies in `core`."""

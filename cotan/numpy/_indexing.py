@@ -59,9 +59,9 @@ def _index_columns(columns: Sequence[Array]) -> Array:
 def _read_window(x: Array, selection: Selection) -> Array:
     """A selection whose traced positions, if it has any, are scalars to be clipped."""
     starts, limits, strides = selection.box()
-    if selection.arrays:
+    if traced := selection.arrays | selection.offsets:
         sizes = [1 if axis in selection.arrays else limits[axis] - start for axis, start in enumerate(starts)]
-        corner = [selection.arrays.get(axis, start) for axis, start in enumerate(starts)]
+        corner = [traced.get(axis, start) for axis, start in enumerate(starts)]
         x = lax.dynamic_slice(x, corner, sizes, allow_negative_indices=False)
         starts, limits = [0] * len(sizes), sizes
     x = lax.slice(x, starts, limits, strides)
@@ -71,15 +71,25 @@ def _read_window(x: Array, selection: Selection) -> Array:
 
 
 def _gather(x: Array, selection: Selection, **options: Any) -> Array:
-    x = lax.slice(x, *selection.box())
+    starts, limits, strides = selection.box()
+    # A window that moves is read whole, and thinned out afterwards.
+    windows = {axis: (limits[axis], strides[axis]) for axis in selection.offsets}
+    for axis in windows:
+        limits[axis], strides[axis] = x.shape[axis], 1
+    x, traced = lax.slice(x, starts, limits, strides), selection.arrays | selection.offsets
     numbers = lax.GatherDimensionNumbers(
         offset_dims=tuple(map(selection.core_axis, selection.kept)),
         collapsed_slice_dims=without(range(x.ndim), selection.kept),
-        start_index_map=tuple(selection.arrays),
+        start_index_map=tuple(traced),
     )
-    starts = _index_columns([broadcast_to(positions, selection.block) for positions in selection.arrays.values()])
+    vectors = _index_columns([broadcast_to(positions, selection.block) for positions in traced.values()])
     sizes = [size if axis in selection.kept else 1 for axis, size in enumerate(x.shape)]
-    return lax.gather(x, starts, numbers, sizes, **options)
+    for axis, (size, _) in windows.items():
+        sizes[axis] = size
+    x = lax.gather(x, vectors, numbers, sizes, **options)
+    for axis, (_, stride) in windows.items():
+        x = lax.slice_in_dim(x, 0, None, stride, selection.core_axis(axis))
+    return x
 
 
 def get(
@@ -107,7 +117,7 @@ def get(
         return zeros(x.aval.update(shape=selection.shape))
     if not x.aval.size:
         raise IndexError(with_user_line(f"Cannot take elements from an empty axis: the array has shape {x.shape}."))
-    if not selection.arrays or (clip and not selection.block):
+    if selection.is_static or (clip and not selection.block):
         part = _read_window(x, selection)
     else:
         hints = {"indices_are_sorted": indices_are_sorted, "unique_indices": unique_indices or not selection.block}
@@ -142,7 +152,9 @@ def scatter_addresses(selection: Selection) -> tuple[Array, Any]:
         elif stride != 1:
             along = listing.index(selection.core_axis(axis))
             counts = lax.iota_p.bind(dtype=dtype, shape=listed, dimension=along, sharding=None)
-            columns[axis] = counts * stride + start
+            columns[axis] = counts * stride + selection.offsets.get(axis, start)
+        elif axis in selection.offsets:
+            columns[axis] = lax.broadcast(selection.offsets[axis], listed)
         elif start:
             columns[axis] = lax.broadcast(convert(start, dtype), listed)
     inserted = tuple(axis for axis, stride in enumerate(strides) if axis not in selection.kept or stride != 1)
@@ -197,10 +209,12 @@ def update(
         return x
     values = lax.rev(lax.reshape(values, selection.core), selection.reversed_axes())
     x, (combine, scatter) = convert(x, dtype, aval.weak_type), UPDATES[kind]
-    if not selection.arrays and all(abs(span.step) == 1 for span in selection.ranges):
+    if selection.is_static and all(abs(span.step) == 1 for span in selection.ranges):
         x = _write_window(x, selection, values, combine)
     else:
         vectors, numbers = scatter_addresses(selection)
         unique = unique_indices or not selection.block
-        x = scatter(x, vectors, values, numbers, indices_are_sorted=indices_are_sorted, unique_indices=unique, mode=rule)
+        x = scatter(
+            x, vectors, values, numbers, indices_are_sorted=indices_are_sorted, unique_indices=unique, mode=rule
+        )
     return convert(x, aval.dtype, aval.weak_type)

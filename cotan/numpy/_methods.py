@@ -149,8 +149,13 @@ def _calling(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name, _member in vars(_Methods).items():
-    if callable(_member) or isinstance(_member, property):
-        setattr(Array, _name, _member)
+def add_members(target: type, source: type) -> None:
+    """Copy the methods and properties of one class to another."""
+    for name, member in vars(source).items():
+        if callable(member) or isinstance(member, property):
+            setattr(target, name, member)
+
+
+add_members(Array, _Methods)
 for _name in _FUNCTIONS:
     setattr(Array, _name, _calling(_name))
