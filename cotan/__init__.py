@@ -41,14 +41,18 @@ __version__ = "0.1.0"
 __version_info__ = tuple(map(int, __version__.split(".")))
 
 _SUBMODULES = (
-    "ad_checkpoint api_util core custom_batching custom_derivatives debug dlpack dtypes errors example_libraries "
-    "experimental extend flatten_util image interpreters nn ops random ref scipy sharding stages test_util tree "
-    "tree_util typing"
+    "ad_checkpoint api_util checkpoint_policies core custom_batching custom_derivatives debug dlpack dtypes errors "
+    "example_libraries experimental extend flatten_util image interpreters nn ops random ref scipy sharding stages "
+    "test_util tree tree_util typing"
 ).split()
 # The names that load on first use, under the module that defines them.
 _LAZY = {
     "_core.sharding": "NamedSharding P",
-    "_transforms.autodiff": "grad hessian jacfwd jacobian jacrev jvp linear_transpose linearize value_and_grad vjp",
+    "_transforms.autodiff": "grad jvp linear_transpose linearize value_and_grad vjp",
+    "_transforms.custom": "closure_convert custom_gradient",
+    "_transforms.jacobians": "hessian jacfwd jacobian jacrev",
+    "_transforms.remat": "checkpoint remat",
+    "lax._custom_derivatives": "custom_jvp custom_vjp",
     "_transforms.jit": "clear_caches eval_shape jit make_jaxpr",
     "_transforms.vmap": "vmap",
 }

@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 
 from cotan._core import dtypes
-from cotan._core.array import Array, scalar_like, typeof
+from cotan._core.array import Array, scalar_like
 from cotan._core.avals import ShapedArray
 from cotan._core.typing import DType, Shape
-from cotan.interpreters import batching
 from cotan.lax._arithmetic import add
 from cotan.lax._builtin import Builtin
 from cotan.lax._convert import convert
 from cotan.lax._creation import iota_p
 from cotan.lax._elementwise import align_batches, broadcast_shape
 from cotan.lax._logic import bitwise_or, bitwise_xor, shift_left, shift_right_logical
-from cotan.lax._shapes import broadcast_in_dim, reshape
+from cotan.lax._shapes import reshape
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
