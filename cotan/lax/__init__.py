@@ -7,17 +7,20 @@ from cotan.lax import (
     _barrier,
     _collectives,
     _cond,
+    _conv_functions,
     _convert,
+    _convolution,
     _creation,
+    _cumulative,
     _dot,
     _dynamic,
     _elementary,
     _fft,
     _gather,
+    _geometry,
     _implicit,
     _logic,
     _loops,
-    _ordering,
     _precision,
     _reductions,
     _representation,
@@ -26,6 +29,7 @@ from cotan.lax import (
     _scatter,
     _shapes,
     _slicing,
+    _sort,
     _while,
 )
 from cotan.lax._addressing import *
@@ -33,17 +37,20 @@ from cotan.lax._arithmetic import *
 from cotan.lax._barrier import *
 from cotan.lax._collectives import *
 from cotan.lax._cond import *
+from cotan.lax._conv_functions import *
 from cotan.lax._convert import *
+from cotan.lax._convolution import *
 from cotan.lax._creation import *
+from cotan.lax._cumulative import *
 from cotan.lax._dot import *
 from cotan.lax._dynamic import *
 from cotan.lax._elementary import *
 from cotan.lax._fft import *
 from cotan.lax._gather import *
+from cotan.lax._geometry import *
 from cotan.lax._implicit import *
 from cotan.lax._logic import *
 from cotan.lax._loops import *
-from cotan.lax._ordering import *
 from cotan.lax._precision import *
 from cotan.lax._reductions import *
 from cotan.lax._representation import *
@@ -52,6 +59,7 @@ from cotan.lax._scan import *
 from cotan.lax._scatter import *
 from cotan.lax._shapes import *
 from cotan.lax._slicing import *
+from cotan.lax._sort import *
 from cotan.lax._while import *
 
 __all__ = ["linalg"]
@@ -60,17 +68,20 @@ __all__ += _arithmetic.__all__
 __all__ += _barrier.__all__
 __all__ += _collectives.__all__
 __all__ += _cond.__all__
+__all__ += _conv_functions.__all__
 __all__ += _convert.__all__
+__all__ += _convolution.__all__
 __all__ += _creation.__all__
+__all__ += _cumulative.__all__
 __all__ += _dot.__all__
 __all__ += _dynamic.__all__
 __all__ += _elementary.__all__
 __all__ += _fft.__all__
 __all__ += _gather.__all__
+__all__ += _geometry.__all__
 __all__ += _implicit.__all__
 __all__ += _logic.__all__
 __all__ += _loops.__all__
-__all__ += _ordering.__all__
 __all__ += _precision.__all__
 __all__ += _reductions.__all__
 __all__ += _representation.__all__
@@ -79,5 +90,6 @@ __all__ += _scan.__all__
 __all__ += _scatter.__all__
 __all__ += _shapes.__all__
 __all__ += _slicing.__all__
+__all__ += _sort.__all__
 __all__ += _while.__all__
 __getattr__ = lazy_attributes(__name__, ["linalg"])

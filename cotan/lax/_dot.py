@@ -22,6 +22,7 @@ from cotan.lax._typed import cast
 __all__ = ["DotDimensionNumbers", "batch_matmul", "dot", "dot_general", "dot_general_p"]
 
 DotDimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
+_WIDENINGS = {"b": "biufc", "u": "iufc", "i": "iufc", "f": "fc", "c": "c"}  # the kinds that can hold each kind
 _BLAS_TYPES = (dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
 
 
@@ -40,7 +41,7 @@ def product_dtype(name: str, lhs: DType, rhs: DType, preferred: DType | None) ->
     if preferred is None or preferred == natural:
         return natural
     given, wanted = dtypes.kind(natural), dtypes.kind(preferred)
-    if wanted not in {"b": "biufc", "u": "iufc", "i": "ifc", "f": "fc", "c": "c"}[given]:
+    if wanted not in _WIDENINGS[given]:
         raise TypeError(f"{name}: operands of dtype {natural} cannot give the `preferred_element_type` {preferred}.")
     if wanted in "iu" and preferred.itemsize < natural.itemsize:
         raise TypeError(f"{name}: `preferred_element_type` {preferred} must not be narrower than the input {natural}.")
@@ -226,6 +227,8 @@ def dot_general(
     index = operator.index
     numbers = (tuple(map(index, a)), tuple(map(index, b))), (tuple(map(index, c)), tuple(map(index, d)))
     dtype = None if preferred_element_type is None else dtypes.checked(preferred_element_type)
+    if dtype is not None and any(dtypes.kind(dtype) not in _WIDENINGS.get(typeof(x).kind, "") for x in (lhs, rhs)):
+        return cast(dot_general(lhs, rhs, numbers, precision), dtype)
     canonical = canonicalize_precision(precision)
     if canonical is not None and type(canonical) is not tuple:
         given = typeof(lhs).dtype, typeof(rhs).dtype
@@ -247,7 +250,9 @@ def dot(
     if dimension_numbers is None:
         left, right = typeof(lhs).shape, typeof(rhs).shape
         if len(left) not in (1, 2) or len(right) not in (1, 2) or left[-1] != right[0]:
-            raise TypeError(with_user_line(f"Incompatible shapes for dot: got {left} and {right}."))
+            raise ValueError(
+                with_user_line(f"Incompatible shapes for dot: got {left} and {right}. Give dimension_numbers.")
+            )
         dimension_numbers = ((len(left) - 1,), (0,)), ((), ())
     return dot_general(lhs, rhs, dimension_numbers, precision, preferred_element_type, out_sharding=out_sharding)
 

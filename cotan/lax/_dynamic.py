@@ -38,7 +38,7 @@ def _check(name: str, operand: ShapedArray, sizes: Shape, starts: Sequence[Shape
     """Refuse a slice that cannot fit, and return the mesh axes that it varies over."""
     if len(starts) != operand.ndim or any(start.ndim or start.kind not in "iu" for start in starts):
         raise TypeError(
-            f"{name} needs one scalar integer start for each axis of {operand.shape}, got [{', '.join(map(str, starts))}]."
+            f"{name} needs a scalar integer start for each axis of {operand.shape}, got [{', '.join(map(str, starts))}]."
         )
     if len(sizes) != operand.ndim or not all(0 <= size <= limit for size, limit in zip(sizes, operand.shape)):
         raise TypeError(f"{name}: a slice of shape {sizes} does not fit in an operand of shape {operand.shape}.")
@@ -180,8 +180,11 @@ def _start(start: Any, limit: int, wrap: bool) -> Any:
             start = cast(start, dtypes.int32) if aval.dtype.itemsize < 4 else start
             from_end = _arithmetic.add(start, scalar_like(start, limit))
             return _logic.select(_logic.lt(start, scalar_like(start, 0)), from_end, start)
-        start = int(concrete_numpy(start))  # type: ignore[arg-type]
-    if start < 0 and wrap:
+        value = int(concrete_numpy(start))  # type: ignore[arg-type]
+        start = value if wrap else max(value, 0)
+    if start < 0:
+        if not wrap:
+            raise ValueError(with_user_line(f"The start {start} is negative, but allow_negative_indices is False."))
         start += limit
     return ZERO if start <= 0 else scalar(min(start, limit), ShapedArray((), index_dtype(limit)))
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cotan._core import dtypes
-from cotan._core.array import Array, ArrayImpl, scalar_like, typeof
+from cotan._core.array import Array, scalar_like, typeof
 from cotan._core.avals import ShapedArray
 from cotan._core.jaxpr import eval_jaxpr
 from cotan._core.source import with_user_line
@@ -22,7 +22,7 @@ from cotan.lax import _addressing, _arithmetic, _creation, _logic, _shapes, _sli
 from cotan.lax._addressing import CLIP, FILL_OR_DROP, GatherScatterMode, ScatterDimensionNumbers
 from cotan.lax._builtin import Builtin, aval_of
 from cotan.lax._gather import gather
-from cotan.lax._typed import cast, index_dtype, positions_like, zero_unless
+from cotan.lax._typed import cast, index_dtype, positions_like, run_on_numpy, zero_unless
 
 __all__ = [
     "scatter",
@@ -123,8 +123,7 @@ class _Scatter(Builtin):
         if not operand.nbytes or not updates.size:
             return operand
         if params["update_jaxpr"] is not None:
-            arrays = [ArrayImpl(ShapedArray(x.shape, x.dtype), x) for x in (operand, indices, updates)]
-            return self.expand(*arrays, **params)._numpy()
+            return run_on_numpy(self.expand, operand, indices, updates, **params)
         numbers = params["dimension_numbers"]
         sizes = _window_sizes(operand.ndim, updates.shape, numbers)
         offsets, outside = _addressing.element_offsets(operand.shape, indices, numbers, sizes)

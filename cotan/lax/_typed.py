@@ -1,9 +1,14 @@
 """Small tools for rules and expansions, which must keep their types exact: nothing here narrows 64 bits."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from cotan._core import dtypes
-from cotan._core.array import scalar_like, typeof
+from cotan._core.array import ArrayImpl, scalar_like, typeof
+from cotan._core.avals import ShapedArray
+from cotan._core.tree import tree_map
 from cotan._core.typing import DType, Shape
 from cotan.lax._convert import convert
 from cotan.lax._creation import iota_p
@@ -39,3 +44,18 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
 
 def zero_unless(condition: Any, x: Any) -> Any:
     return where(condition, x, scalar_like(x, 0))
+
+
+def over_rows(function: Callable[..., Any], *arrays: Any) -> Any:
+    """`function` of each slice along the first axis, stacked. Compiled, the slices are shared among the threads."""
+    from cotan.lax._scan import scan  # control flow is built on the primitives that use these tools
+
+    if typeof(arrays[0]).shape[0] != 1:
+        return scan(lambda _, rows: (None, function(*rows)), None, arrays)[1]
+    results = function(*[reshape(x, typeof(x).shape[1:]) for x in arrays])
+    return tree_map(lambda x: reshape(x, (1, *typeof(x).shape)), results)
+
+
+def run_on_numpy(function: Callable[..., Any], *values: np.ndarray, **params: Any) -> np.ndarray:
+    """An expansion as a reference rule."""
+    return function(*[ArrayImpl(ShapedArray(x.shape, x.dtype), x) for x in values], **params)._numpy()

@@ -74,7 +74,7 @@ def matmul(
     preferred_element_type: DTypeLike = None,
     out_sharding: Any = None,
 ) -> Array:
-    """The matrix product, `a @ b`. Leading axes broadcast; a vector counts as a row on the left, a column on the right."""
+    """The matrix product, `a @ b`. Leading axes broadcast; a vector is a row on the left, a column on the right."""
     x, y, dtype, weak = _factors("matmul", a, b, preferred_element_type)
     left, right = x.aval.shape, y.aval.shape
     if not left or not right:

@@ -37,6 +37,7 @@ def test_dot_general(lhs, rhs, numbers):
         (np.uint8, np.int8, np.int32),
         (np.int32, np.int32, np.float32),
         (np.float16, np.float16, None),
+        (np.complex64, np.complex64, np.float32),
         (np.float16, np.float32, None),
         (ml_dtypes.bfloat16, ml_dtypes.bfloat16, np.float32),
         (np.float32, np.float32, ml_dtypes.bfloat16),
@@ -82,7 +83,7 @@ def test_precision(precision):
         lambda m, x: m.lax.dot_general(x, x, (((-1,), (-1,)), ((), ()))),
         lambda m, x: m.lax.dot_general(x, x, (((1,), (1,)), ((1,), (1,)))),
         lambda m, x: m.lax.dot(x, x.T, precision="exact"),
-        lambda m, x: m.lax.dot(x, x.T, preferred_element_type=np.int32),
+        lambda m, x: m.lax.dot(x.astype(np.int32), x.T.astype(np.int32), preferred_element_type=np.int8),
         lambda m, x: m.lax.batch_matmul(x[0], x[0]),
     ],
 )

@@ -119,7 +119,11 @@ def test_default_fill_value(dtype):
 def test_dynamic_slices(starts):
     x, update = sample((4, 5)), sample((2, 3), seed=1)
     check(lambda m, x, i, j: m.lax.dynamic_slice(x, (i, j), (2, 3)), x, *starts)
-    check(lambda m, x, i: m.lax.dynamic_slice(x, i, (2, 3), allow_negative_indices=[False, True]), x, np.array(starts))
+    check(
+        lambda m, x, i: m.lax.dynamic_slice(x, m.numpy.asarray(i), (2, 3), allow_negative_indices=[False, True]),
+        x,
+        np.array(starts),
+    )
     check(lambda m, x, u, i: m.lax.dynamic_update_slice(x, u, (i, starts[1])), x, update, starts[0])
     check(lambda m, x, i: m.lax.dynamic_index_in_dim(x, i, 1, keepdims=False), x, starts[0])
     check(lambda m, x, i: m.lax.dynamic_update_index_in_dim(x, x[:, 0], i, 1), x, starts[0])

@@ -56,7 +56,7 @@ def test_products(name, left, right, dtype):
         lambda xp, a: xp.matmul(a > 0, a.T > 0),
         lambda xp, a: xp.outer(a > 0, a > 0),
         lambda xp, a: xp.dot(a.astype(np.float16), a.T.astype(np.int32)),
-        lambda xp, a: xp.dot(a.astype(np.int8), a.T.astype(np.uint8)),
+        lambda xp, a: xp.dot(a.astype(np.int8), abs(a.T).astype(np.uint8)),
         lambda xp, a: xp.matmul(a.astype(np.int8), a.T.astype(np.int8), preferred_element_type=np.int32),
         lambda xp, a: xp.dot(2, 3.0),
         lambda xp, a: xp.dot(2.0, a.astype(np.float16)),
