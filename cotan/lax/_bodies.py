@@ -8,7 +8,8 @@ from cotan._core import dtypes, hooks
 from cotan._core.array import ArrayImpl, is_array_like, to_array, typeof
 from cotan._core.avals import same_type
 from cotan._core.config import settings
-from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, consts_to_inputs, jaxprs_in_params, memoised
+from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Var, consts_to_inputs, jaxprs_in_params, memoised
+from cotan._core.lists import partition, split_list
 from cotan._core.primitive import Primitive
 from cotan._core.source import with_user_line
 from cotan._core.staging import DebugInfo, function_name, trace_closed, trace_to_jaxpr
@@ -152,6 +153,30 @@ def rewired(
     """The same equations with other lists of inputs or outputs."""
     invars, outvars = jaxpr.invars if invars is None else invars, jaxpr.outvars if outvars is None else outvars
     return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(invars=invars, outvars=outvars))
+
+
+@memoised
+def _taking(jaxpr: ClosedJaxpr, positions: Sequence[int], const_avals: Sequence[Any]) -> ClosedJaxpr:
+    own = dict(zip(positions, jaxpr.invars))
+    consts = [own.get(position) or Var(aval) for position, aval in enumerate(const_avals)]
+    return rewired(jaxpr, consts + jaxpr.invars[len(positions) :])
+
+
+def share_constants(traced: Sequence[Body]) -> tuple[list[Any], tuple[ClosedJaxpr, ...]]:
+    """The constants of several bodies, each once, and the bodies' jaxprs changed to take them all."""
+    consts = {id(x): x for body in traced for x in body.consts}
+    positions, avals = {key: position for position, key in enumerate(consts)}, [x.aval for x in consts.values()]
+    jaxprs = tuple(_taking(body.jaxpr, [positions[id(x)] for x in body.consts], avals) for body in traced)
+    return list(consts.values()), jaxprs
+
+
+@memoised
+def carrying(jaxpr: ClosedJaxpr, moved: Sequence[bool], num_carry: int, num_ys: int) -> ClosedJaxpr:
+    """A discharged body in which the flagged constants, whose new values follow its ys, are the last carries."""
+    consts, carry, xs = split_list(jaxpr.invars, len(moved), num_carry)
+    consts, carried = partition(moved, consts)
+    carry_out, ys, carried_out, rest = split_list(jaxpr.outvars, num_carry, num_ys, len(carried))
+    return rewired(jaxpr, consts + carry + carried + xs, carry_out + carried_out + ys + rest)
 
 
 def either(*masks: Sequence[bool]) -> list[bool]:

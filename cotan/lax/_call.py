@@ -10,12 +10,14 @@ from cotan._core.avals import same_type
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, memoised
 from cotan._core.lists import merge, partition, select, split_list
+from cotan._core.primitive import Primitive
 from cotan._core.staging import trace_to_jaxpr
 from cotan._core.trace import state
 from cotan._core.tree import tree_flatten
 from cotan.interpreters import ad, batching
 from cotan.interpreters import partial_eval as pe
 from cotan.lax._builtin import Builtin
+from cotan.lax._state import discharged, takes_refs, through_values
 
 F = TypeVar("F", bound=Callable[..., Any])
 _CACHED_TRACES = 256
@@ -36,6 +38,16 @@ class Jit(Builtin):
 
     multiple_results = True
     cache_types = False
+
+    def bind(self, *args: Any, **params: Any) -> Any:
+        jaxpr = params["jaxpr"]
+        if not takes_refs(jaxpr):
+            return Primitive.bind(self, *args, **params)
+
+        def run(values: list[Any], changed: list[bool]) -> list[Any]:
+            return self.bind(*values, **params | {"jaxpr": discharged(jaxpr, changed)})
+
+        return through_values(args, [jaxpr], run)
 
     def abstract(self, *avals: Any, jaxpr: ClosedJaxpr, name: str = "", **params: Any) -> list[Any]:
         expected = jaxpr.in_avals
@@ -81,7 +93,13 @@ class Jit(Builtin):
         return merge(linear, nothing, merge(nonzeros_out, nothing, results))
 
     def batch_axis(
-        self, axis_data: batching.AxisData, args: Sequence[Any], dims: Sequence[Any], *, jaxpr: ClosedJaxpr, **params: Any
+        self,
+        axis_data: batching.AxisData,
+        args: Sequence[Any],
+        dims: Sequence[Any],
+        *,
+        jaxpr: ClosedJaxpr,
+        **params: Any,
     ) -> Any:
         if axis_data.name is None and all(dim is None for dim in dims):
             return batching.bind_unbatched(self, args, params | {"jaxpr": jaxpr})

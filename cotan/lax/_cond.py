@@ -8,7 +8,7 @@ from cotan._core import dtypes, hooks
 from cotan._core.array import is_array_like, scalar_like, to_array, typeof
 from cotan._core.avals import same_type
 from cotan._core.config import settings
-from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params, memoised
+from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, jaxprs_in_params, memoised
 from cotan._core.lists import merge, partition, select, split_list
 from cotan._core.source import with_user_line
 from cotan._core.staging import trace_closed
@@ -19,10 +19,11 @@ from cotan.interpreters import partial_eval as pe
 from cotan.lax import _bodies as bodies
 from cotan.lax import _lanes as lanes
 from cotan.lax._arithmetic import clamp
-from cotan.lax._bodies import either, negated, rewired
+from cotan.lax._bodies import either, negated
 from cotan.lax._builtin import Builtin
 from cotan.lax._convert import convert_element_type
 from cotan.lax._logic import eq, ne
+from cotan.lax._state import discharged, takes_refs, through_values
 
 __all__ = ["cond", "cond_p", "switch"]
 
@@ -211,14 +212,6 @@ class Cond(Builtin):
 cond_p = Cond("cond")
 
 
-@memoised
-def _taking(branch: ClosedJaxpr, positions: Sequence[int], const_avals: Sequence[Any]) -> ClosedJaxpr:
-    """A branch that takes the constants of all the branches. Its own are at `positions`."""
-    own = dict(zip(positions, branch.invars))
-    consts = [own.get(position) or Var(aval) for position, aval in enumerate(const_avals)]
-    return rewired(branch, consts + branch.invars[len(positions) :])
-
-
 def _check_branches(caller: str, names: Sequence[str], traced: Sequence[bodies.Body]) -> None:
     first = traced[0]
     for name, body in zip(names[1:], traced[1:]):
@@ -252,10 +245,18 @@ def _choose(caller: str, index: Any, functions: Sequence[Any], names: Sequence[s
     order = -1 if caller == "cond" else 1
     traced = [bodies.trace_body(caller, function, in_tree, avals) for function in functions[::order]][::order]
     _check_branches(caller, names[::order], traced[::order])
-    consts = {id(x): x for body in traced for x in body.consts}
-    positions, const_avals = {key: position for position, key in enumerate(consts)}, [x.aval for x in consts.values()]
-    branches = tuple(_taking(body.jaxpr, [positions[id(x)] for x in body.consts], const_avals) for body in traced)
-    return traced[0].out_tree.unflatten(cond_p.bind(index, *consts.values(), *args, branches=branches))
+    consts, branches = bodies.share_constants(traced)
+    return traced[0].out_tree.unflatten(_bind(index, consts + args, branches))
+
+
+def _bind(index: Any, args: list[Any], branches: Branches) -> list[Any]:
+    if not takes_refs(branches[0]):
+        return cond_p.bind(index, *args, branches=branches)
+
+    def run(values: list[Any], changed: list[bool]) -> list[Any]:
+        return _bind(index, values, tuple(discharged(branch, changed) for branch in branches))
+
+    return through_values(args, branches, run)
 
 
 def _operands(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:

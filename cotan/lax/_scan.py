@@ -24,6 +24,7 @@ from cotan.lax._bodies import negated, rewired, settle
 from cotan.lax._builtin import Builtin
 from cotan.lax._call import dependent_outputs
 from cotan.lax._slicing import index_in_dim, stack
+from cotan.lax._state import discharged, is_ref, ref_inputs, takes_refs, through_values
 
 __all__ = ["scan", "scan_p"]
 
@@ -300,6 +301,20 @@ def bind_scan(
     unroll: int = 1,
 ) -> list[Any]:
     """Run a traced body as a scan, and give the last carry followed by the ys."""
+    if takes_refs(body):
+        num_ys = len(body.outvars) - len(carry)
+
+        def run(values: list[Any], changed: list[bool]) -> list[Any]:
+            # A reference that the body closes over is carried, and one that it scans over is stacked again.
+            moved = merge(ref_inputs(body), [False] * len(values), changed)[: len(consts)]
+            const_values, _, x_values = split_list(values, len(consts), len(carry))
+            fixed, carried = partition(moved, const_values)
+            pure = bodies.carrying(discharged(body, changed), moved, len(carry), num_ys)
+            results = bind_scan(pure, fixed, [*carry, *carried], x_values, length, reverse, unroll)
+            last, carried, ys, stacked = split_list(results, len(carry), len(carried), num_ys)
+            return last + ys + carried + stacked
+
+        return through_values([*consts, *carry, *xs], [body], run)
     body, constant = bodies.lift_constant_carries(body, len(consts), len(carry))
     carry, lifted = partition(constant, carry)
     sizes = {"num_consts": len(consts) + len(lifted), "num_carry": len(carry)}
@@ -372,7 +387,7 @@ def scan(
     (carry, carry_tree), (slices, xs_tree) = bodies.flatten_arrays(init), bodies.flatten_arrays(xs)
     length = scan_length(slices, xs_tree, length)
     unroll = unroll_factor(unroll, length)
-    if settings.jax_disable_jit and length:
+    if settings.jax_disable_jit and length and not any(map(is_ref, slices)):
         init, steps = carry_tree.unflatten(carry), {}
         for i in reversed(range(length)) if reverse else range(length):
             init, steps[i] = _step(f, init, xs_tree.unflatten([index_in_dim(x, i, keepdims=False) for x in slices]))

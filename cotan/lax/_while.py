@@ -21,6 +21,7 @@ from cotan.lax._bodies import either, rewired, settle
 from cotan.lax._builtin import Builtin
 from cotan.lax._reductions import reduce_or
 from cotan.lax._scan import jvp_loop
+from cotan.lax._state import discharge, discharged, ref_inputs, takes_refs, through_values
 
 __all__ = ["while_loop", "while_p"]
 
@@ -184,8 +185,35 @@ def _with_lifted(cond: ClosedJaxpr, constant: Sequence[bool]) -> ClosedJaxpr:
     return rewired(cond, consts + lifted + carry) if lifted else cond
 
 
+def _run_with_refs(cond: bodies.Body, body: bodies.Body, carry: Sequence[Any]) -> list[Any]:
+    consts, (test, step) = bodies.share_constants([cond, body])
+    if any(discharge(test)[1]):
+        raise ValueError(with_user_line("while_loop: cond_fun must not write to a Ref. Move the write to body_fun."))
+
+    def run(values: list[Any], changed: list[bool]) -> list[Any]:
+        moved = merge(ref_inputs(step), [False] * len(values), changed)[: len(consts)]
+        fixed, carried = partition(moved, values[: len(consts)])
+        pure_step = bodies.carrying(discharged(step, changed), moved, len(carry), 0)
+        pure_test = _testing_carried(discharged(test, [False] * len(changed)), moved)
+        return run_while(
+            cond._replace(jaxpr=pure_test, consts=fixed),
+            body._replace(jaxpr=pure_step, consts=fixed),
+            [*carry, *carried],
+        )
+
+    return through_values([*consts, *carry], [test, step], run)
+
+
+@memoised
+def _testing_carried(cond: ClosedJaxpr, moved: Sequence[bool]) -> ClosedJaxpr:
+    consts, carried = partition(moved, cond.invars[: len(moved)])
+    return rewired(cond, consts + cond.invars[len(moved) :] + carried)
+
+
 def run_while(cond: bodies.Body, body: bodies.Body, carry: Sequence[Any]) -> list[Any]:
     """Run a traced condition and body as a loop, and give the last carry."""
+    if takes_refs(cond.jaxpr) or takes_refs(body.jaxpr):
+        return _run_with_refs(cond, body, carry)
     jaxpr, constant = bodies.lift_constant_carries(body.jaxpr, len(body.consts), len(carry))
     carry, lifted = partition(constant, carry)
     results = bind_while(_with_lifted(cond.jaxpr, constant), jaxpr, cond.consts + lifted, body.consts + lifted, carry)

@@ -1,0 +1,179 @@
+"""Mutable references, eagerly and inside every transformation."""
+
+import copy
+
+import numpy as np
+import pytest
+from oracle import assert_close, check, check_error
+
+import cotan
+from cotan import lax, ref
+from cotan.test_util import check_grads
+
+X = np.float32([0.5, -1, 2])
+
+
+def indexing(lib, x):
+    r = lib.new_ref(x)
+    before = r[...]
+    r[1] = r[0] * r[2]
+    r[1:] += x[:2]
+    old = lib.ref.swap(r, 0, x[2] ** 2)
+    lib.ref.addupdate(r, slice(0, 2), x[1:])
+    return before, old, lib.freeze(r)
+
+
+def through_calls(lib, x):
+    r, untouched = lib.new_ref(x), lib.new_ref(x * 3)
+
+    @lib.jit
+    def scale(target, by):
+        assert isinstance(target, lib.Ref)
+        target[...] = lib.numpy.sin(target[...]) * by + untouched[0]
+
+    scale(r, x[0])
+    lib.jit(lambda: scale(r, 2.0))()
+    return r[...]
+
+
+def through_scan(lib, x):
+    total, rows = lib.new_ref(x[0]), lib.new_ref(x * x)
+
+    def step(carry, parts):
+        row, value = parts
+        total[...] = total[...] * value + row[...]
+        row[...] = total[...]
+        return carry + total[...], total[...] * 2
+
+    return lib.lax.scan(step, x[1], (rows, x)), total[...], rows[...]
+
+
+def through_branches(lib, x):
+    a, b = lib.new_ref(x), lib.new_ref(x + 1)
+
+    def body(i, count):
+        lib.lax.cond(x[i] > 0, lambda r: lib.ref.set(r, i, b[i] * r[0]), lambda r: lib.ref.addupdate(b, i, r[i]), a)
+        return count + 1
+
+    return lib.lax.fori_loop(0, 3, body, 0.0), a[...], b[...]
+
+
+def through_while(lib, x):
+    r, limit = lib.new_ref(x * x), lib.new_ref(np.float32(40))
+
+    def double(steps):
+        r[...] *= 2
+        return steps + 1
+
+    return lib.lax.while_loop(lambda _: r[...].sum() < limit[...], double, 0.0), r[...]
+
+
+PROGRAMS = [indexing, through_calls, through_scan, through_branches, through_while]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_values(program):
+    check(lambda lib, x: program(lib, lib.numpy.asarray(x)), X, weak=False)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_derivatives_and_batches(program):
+    f = lambda x: program(cotan, cotan.numpy.asarray(x))
+    with cotan.enable_x64():
+        check_grads(f, (np.float64(X),), order=1)
+    rows = np.stack([X, -2 * X])
+    expected = cotan.tree.map(lambda *xs: np.stack(xs), *map(f, rows))
+    cotan.tree.map(assert_close, cotan.vmap(f)(rows), expected)
+    cotan.tree.map(assert_close, cotan.jacrev(f)(X), cotan.jit(cotan.jacfwd(f))(X))
+
+
+def test_a_jitted_function_changes_the_refs_it_is_given():
+    count = ref.new_ref(0)
+
+    @cotan.jit
+    def record(log, x):
+        log.at[count[...]][...] = x
+        count[...] += 1
+
+    log = ref.new_ref(np.zeros(3, np.float32))
+    for x in X:
+        record(log, x)
+    assert_close(log[...], X)
+    assert repr(count) == "Ref(3, dtype=int32, weak_type=True)"
+    assert copy.deepcopy(count)[...] == 3
+
+
+def test_refs_as_arguments_of_vmap_and_jvp():
+    def f(lib, x):
+        grid, tangent = lib.new_ref(lib.numpy.outer(x, x + 1)), lib.new_ref(lib.numpy.ones((3, 3)))
+        lib.vmap(lib.jit(lambda column, v: lib.ref.addupdate(column, 1, v)), (1, 0))(grid, x)
+        lib.jvp(lambda r: lib.ref.set(r, ..., r[...] ** 2), (grid,), (tangent,))
+        return grid[...], tangent[...]
+
+    check(f, X)
+
+
+@pytest.mark.parametrize("stage", [lambda f: f, cotan.jit])
+def test_values_and_gradients_can_be_stashed(stage):
+    @cotan.custom_vjp
+    def stash(target, x):
+        return x
+
+    stash.defvjp(lambda target, x: (stash(target, x), target), lambda target, g: (ref.set(target, ..., g), g))
+
+    def gradient(values, slopes, x):
+        def loss(x):
+            values[...] = lax.stop_gradient(x * 2)
+            return (stash(slopes, x * 2) ** 2).sum()
+
+        return cotan.grad(loss)(x)
+
+    values, slopes = ref.new_ref(X), ref.empty_ref(cotan.typeof(X))
+    assert_close(stage(gradient)(values, slopes, X), 8 * X)
+    assert_close(values[...], 2 * X)
+    assert_close(slopes[...], 4 * X)
+    with pytest.raises(NotImplementedError, match="Take the derivative inside"):
+        cotan.grad(cotan.jit(lambda x: stash(slopes, x).sum()))(X)
+
+
+def test_checkpoint_writes_once():
+    calls = ref.new_ref(0)
+
+    @cotan.checkpoint
+    def f(x):
+        calls[...] += 1
+        return lax.sin(x)
+
+    assert_close(cotan.grad(f)(np.float32(1)), np.cos(np.float32(1)))
+    assert calls[...] == 1
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda lib, r: r[5],
+        lambda lib, r: r + 1,
+        lambda lib, r: lib.numpy.sin(r),
+        lambda lib, r: lib.jit(lambda r: r * 2)(r),
+        lambda lib, r: lib.ref.set(r, ..., np.int32([1, 2, 3])),
+        lambda lib, r: lib.ref.set(r, ..., X[:2]),
+        lambda lib, r: lib.jit(lambda r: r)(r),
+        lambda lib, r: lib.jit(lambda: lib.new_ref(X))(),
+        lambda lib, r: lib.jit(lambda a, b: a[0])(r, r),
+        lambda lib, r: lib.jit(lambda a: r[0])(r),
+        lambda lib, r: lib.lax.scan(lambda c, _: (c, None), r, length=2),
+        lambda lib, r: lib.grad(lambda x: (lib.ref.set(r, 0, x), x)[1])(1.0),
+        lambda lib, r: lib.vmap(lambda x: lib.ref.set(r, 0, x))(X),
+    ],
+)
+def test_mistakes(mistake):
+    check_error(lambda lib: mistake(lib, lib.new_ref(lib.numpy.asarray(X))))
+
+
+def test_a_frozen_ref_and_a_donated_source():
+    x = cotan.numpy.asarray(X)
+    r = ref.new_ref(x)
+    cotan.jit(lambda a, b: a + b, donate_argnums=(0, 1))(x, r[...])
+    assert_close(ref.freeze(r), X)
+    with pytest.raises(ValueError, match="frozen"):
+        r[0]
