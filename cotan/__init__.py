@@ -52,7 +52,10 @@ _LAZY = {
     "_transforms.custom": "closure_convert custom_gradient",
     "_transforms.jacobians": "hessian jacfwd jacobian jacrev",
     "_transforms.remat": "checkpoint remat",
+    "lax._callbacks": "effects_barrier pure_callback",
     "lax._custom_derivatives": "custom_jvp custom_vjp",
+    "numpy._dynamic_slices": "ds",
+    "ref": "Ref empty_ref free_ref freeze new_ref",
     "_transforms.jit": "clear_caches eval_shape jit make_jaxpr",
     "_transforms.vmap": "vmap",
 }

@@ -39,7 +39,7 @@ __all__ = [
 _Axes = int | Sequence[int]
 # The standard deviations of a standard normal, real and complex, that is cut off at a distance of 2.
 _TRUNCATED_DEVIATION = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(math.sqrt(2)))
-_TRUNCATED_COMPLEX_DEVIATION = 0.95311164380491208
+_TRUNCATED_COMPLEX_DEVIATION = math.sqrt(1 - 5 * math.exp(-4))  # 1% low, as in JAX, so that seeds reproduce
 
 
 @runtime_checkable
