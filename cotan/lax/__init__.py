@@ -30,6 +30,7 @@ from cotan.lax import (
     _shapes,
     _slicing,
     _sort,
+    _special,
     _while,
 )
 from cotan.lax._addressing import *
@@ -60,6 +61,7 @@ from cotan.lax._scatter import *
 from cotan.lax._shapes import *
 from cotan.lax._slicing import *
 from cotan.lax._sort import *
+from cotan.lax._special import *
 from cotan.lax._while import *
 
 __all__ = ["linalg"]
@@ -91,5 +93,6 @@ __all__ += _scatter.__all__
 __all__ += _shapes.__all__
 __all__ += _slicing.__all__
 __all__ += _sort.__all__
+__all__ += _special.__all__
 __all__ += _while.__all__
 __getattr__ = lazy_attributes(__name__, ["linalg"])

@@ -58,3 +58,11 @@ def erf_inv(x: Term) -> Term:
     # The signs of the odd coefficients absorb that of w = -log(gap).
     mirrored = [[c * (-1) ** k for k, c in enumerate(side)] for side in C.ERF_INV[False]]
     return x * _inverse_edges(gap, rational(_exponential.log_normal(gap), mirrored))
+
+
+def erfcx_positive(x: Term) -> Term:
+    """`exp(x^2) erfc(x)` for `x >= 0`."""
+    inverse = 1 / x
+    series = [math.prod(range(1, 2 * k, 2)) * (-0.5) ** k / math.sqrt(math.pi) for k in range(8 if x.double else 5)]
+    far = inverse * polynomial(inverse * inverse, series)
+    return where(x > ERFC_LIMIT[x.double], far, rational(x, C.ERFCX[x.double]))

@@ -43,7 +43,7 @@ DTYPES = [np.float32, np.float64]
 
 @pytest.fixture(autouse=True)
 def wide_and_quiet():
-    with cotan.enable_x64(True), np.errstate(all="ignore"), mpmath.workprec(90):
+    with cotan.enable_x64(True), np.errstate(all="ignore"), mpmath.workprec(140):
         yield
 
 
