@@ -44,6 +44,11 @@ def _balanced(n: int, count: int) -> list[int]:
     return sorted(groups)
 
 
+def fast_length(n: int) -> int:
+    """A length of at least `n`, and not much more, that has only small factors."""
+    return min(odd << ((n - 1) // odd).bit_length() for odd in (1, 3, 5, 7, 9, 15))
+
+
 def _radices(n: int) -> list[int]:
     """The fewest passes for a length."""
     primes = _prime_factors(n)
@@ -51,7 +56,7 @@ def _radices(n: int) -> list[int]:
     return next(radices for radices in choices if all(r <= _RADIX or r in primes for r in radices))
 
 
-def _roots(powers: np.ndarray, n: int) -> np.ndarray:
+def roots_of_unity(powers: np.ndarray, n: int) -> np.ndarray:
     """`exp(-2 pi i powers / n)`, reduced to an eighth of a turn so that it is exact on the axes and symmetric."""
     quarters, rest = np.divmod(8 * (powers % n) + n, 2 * n)
     angle = (rest - n) * (np.pi / (4 * n))
@@ -82,7 +87,7 @@ def _pad(x: Array, axis: int, before: int, after: int) -> Array:
 def _pass_matrices(radix: int, rest: int, dtype: np.dtype) -> Array:
     """For each remaining position, a real matrix from (digit, part) to (part, frequency)."""
     position, frequency, digit = np.ogrid[:rest, :radix, :radix]
-    w = _roots(frequency * (digit * rest + position), radix * rest)
+    w = roots_of_unity(frequency * (digit * rest + position), radix * rest)
     blocks = np.stack([np.stack([w.real, -w.imag], -1), np.stack([w.imag, w.real], -1)], 1)
     return ArrayImpl(ShapedArray(blocks.shape, dtype), np.ascontiguousarray(blocks, dtype))
 
@@ -118,15 +123,15 @@ def _four_steps(z: Parts) -> Parts:
     n, columns = z[0].shape
     second, first = _balanced(n, 2)
     z = _in_blocks(_forward, _reshape(z, first, second * columns))
-    z = _times(_reshape(z, first, second, columns), _roots(np.outer(range(first), range(second))[..., None], n))
+    z = _times(_reshape(z, first, second, columns), roots_of_unity(np.outer(range(first), range(second))[..., None], n))
     z = _reshape([moveaxis(x, 1, 0) for x in z], second, first * columns)
     return _reshape(_in_blocks(_forward, z), n, columns)
 
 
 def _bluestein(z: Parts) -> Parts:
     n = z[0].shape[0]
-    size = min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5, 9))
-    chirp = _roots(np.arange(n, dtype=np.int64)[:, None] ** 2, 2 * n)
+    size = fast_length(2 * n - 1)
+    chirp = roots_of_unity(np.arange(n, dtype=np.int64)[:, None] ** 2, 2 * n)
     kernel = np.concatenate([chirp, np.zeros((size - 2 * n + 1, 1)), chirp[:0:-1]]).conj()
     z = _forward([_pad(x, 0, 0, size - n) for x in _times(z, chirp)])
     z = _backward(_times(z, np.fft.fft(kernel, axis=0) / size))
@@ -157,7 +162,7 @@ def _untangle(z: Parts, n: int, scale: float) -> Parts:
     """
     (x, y), (mirror_x, mirror_y) = z, [lax.rev(part, (0,)) for part in z]
     turned = _times(
-        (lax.sub(x, mirror_x), lax.add(y, mirror_y)), -1j * scale * _roots(np.arange(n // 2 + 1)[:, None], n)
+        (lax.sub(x, mirror_x), lax.add(y, mirror_y)), -1j * scale * roots_of_unity(np.arange(n // 2 + 1)[:, None], n)
     )
     sums = lax.add(x, mirror_x), lax.sub(y, mirror_y)
     return [lax.add(lax.mul(total, scalar_like(total, scale)), other) for total, other in zip(sums, turned)]

@@ -54,7 +54,7 @@ def _is_half(dtype: DType) -> bool:
     return dtype.itemsize < 4 and dtypes.is_inexact(dtype)
 
 
-def _all_finite(x: Array) -> Array:
+def all_finite(x: Array) -> Array:
     finite = (
         lax.bitwise_and(lax.is_finite(lax.real(x)), lax.is_finite(lax.imag(x))) if is_complex(x) else lax.is_finite(x)
     )
@@ -157,7 +157,7 @@ class MatrixPrimitive(Builtin):
         if not self.iterative:
             return self.single(*args, **params)
         x = self.used_part(args[0], **params)
-        finite = _all_finite(x)
+        finite = all_finite(x)
         return nan_unless(finite, self.single(where(finite, x, 0), *args[1:], **params))
 
     def used_part(self, x: Array, **params: Any) -> Array:

@@ -1,4 +1,4 @@
-"""Solving tridiagonal systems, by elimination with row pivoting."""
+"""Tridiagonal matrices: linear systems, by elimination with row pivoting, and eigenvalues."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +9,18 @@ from cotan._core.array import Array, to_array
 from cotan._core.avals import ShapedArray
 from cotan._core.typing import ArrayLike
 from cotan.interpreters import ad
-from cotan.lax.linalg._base import MatrixPrimitive, Results, batch_as_columns, batch_in_front, nan_unless, succeeded
-from cotan.lax.linalg._lapack import INT, Output, Updated, lapack
-from cotan.lax.linalg._matrix import as_column, cast, join, padded, part, transposed, where
+from cotan.lax.linalg._base import (
+    MatrixPrimitive,
+    Results,
+    all_finite,
+    batch_as_columns,
+    batch_in_front,
+    nan_unless,
+    succeeded,
+)
+from cotan.lax.linalg._eigen import inverse_gaps
+from cotan.lax.linalg._lapack import INT, Output, Updated, Workspace, check_size, lapack
+from cotan.lax.linalg._matrix import as_column, cast, join, matmul, padded, part, transposed, where
 
 
 def _without_tiny_pivots(pivots: Array, above: Array, fill: Array) -> Array:
@@ -69,7 +78,41 @@ class TridiagonalSolve(MatrixPrimitive):
         return batch_as_columns(lambda b: self.bind(*args[:3], b, **params), args[3], dims[3])
 
 
+class EighTridiagonal(MatrixPrimitive):
+    """The eigenvalues, and with `vectors` the eigenvectors, of a real symmetric matrix given by two diagonals."""
+
+    ranks = (1, 1)
+    multiple_results = True
+
+    def results(self, d: ShapedArray, e: ShapedArray, *, vectors: bool) -> Results:
+        if d.kind != "f" or e.size != max(d.size - 1, 0):
+            raise TypeError(f"eigh_tridiagonal needs real diagonals of lengths n and n - 1, got {d} and {e}.")
+        check_size(self.name, (d.size**2 + 4 * d.size + 1) * vectors)
+        return [(d.shape, d.dtype), *[(d.shape * 2, d.dtype)] * vectors]
+
+    def when_empty(self, avals: Sequence[ShapedArray], *args: Array, **params: Any) -> list[Array]:
+        return [args[0], *[lax.full(aval.shape, 1, aval.dtype) for aval in avals[1:]]]
+
+    def single(self, d: Array, e: Array, *, vectors: bool) -> list[Array]:
+        n, dtype = d.size, d.dtype
+        finite = all_finite(join([d, e], 0))
+        bands = [Updated(where(finite, band, 0)) for band in (d, e)]
+        tail = Output((n, n) if vectors else (1, 1), dtype), n, Workspace(dtype), Workspace(INT)
+        w, _, v, info = lapack("stevd", dtype, "V" if vectors else "N", n, *bands, *tail)
+        return nan_unless(finite & succeeded(info), [w, transposed(v)] if vectors else [w])
+
+    def derivative(self, d: Array, e: Array, *tangents: Any, vectors: bool) -> tuple[list[Array], list[Any]]:
+        w, v = self.bind(d, e, vectors=True)
+        dd, de = (as_column(to_array(ad.instantiate_zeros(tangent))) for tangent in tangents)
+        moved = dd * v
+        if e.shape[-1]:
+            moved += padded(de * v[..., 1:, :], -2, 0, 1) + padded(de * v[..., :-1, :], -2, 1, 0)
+        dw = lax.reduce_sum(v * moved, (v.ndim - 2,))
+        return ([w, v], [dw, matmul(v, inverse_gaps(w) * matmul(transposed(v), moved))]) if vectors else ([w], [dw])
+
+
 tridiagonal_solve_p = TridiagonalSolve("tridiagonal_solve")
+eigh_tridiagonal_p = EighTridiagonal("eigh_tridiagonal")
 
 
 def tridiagonal_solve(

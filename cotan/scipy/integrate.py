@@ -1,0 +1,5 @@
+"""Integration of sampled functions."""
+
+from cotan.numpy import trapezoid
+
+__all__ = ["trapezoid"]

@@ -1,0 +1,5 @@
+"""Geometry."""
+
+from cotan.scipy.spatial import transform
+
+__all__ = ["transform"]
