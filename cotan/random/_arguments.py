@@ -68,8 +68,12 @@ def spread(x: Array, shape: Shape) -> Array:
     return lax.broadcast_in_dim(x, shape, tuple(range(len(shape) - x.ndim, len(shape))))
 
 
+def aligned(x: Array, shape: Shape) -> Array:
+    """`x` as an operand that `lax` broadcasts against `shape`: a scalar, or an array of its rank."""
+    return lax.broadcast_to_rank(x, len(shape)) if x.ndim else x
+
+
 def parameters(name: str, shape: Any, dtype: DType, *given: ArrayLike) -> tuple[Any, ...]:
-    """The shape of a draw, and then each parameter as an array of `dtype` that is a scalar or has the draw's rank."""
+    """The shape of a draw, and then each parameter as an `aligned` array of `dtype`."""
     shape = result_shape(name, shape, *[shape_of(name, x) for x in given])
-    arrays = [lax.convert_element_type(x, dtype) for x in given]
-    return shape, *[lax.broadcast_to_rank(x, len(shape)) if x.ndim else x for x in arrays]
+    return shape, *[aligned(lax.convert_element_type(x, dtype), shape) for x in given]

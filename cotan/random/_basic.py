@@ -14,7 +14,7 @@ from cotan._core.sharding import check_unsplit
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape, ShapeLike
 from cotan.lax._convert import convert
-from cotan.random._arguments import as_shape, dtype_of_kind, parameters, result_shape, sampler, shape_of
+from cotan.random._arguments import aligned, as_shape, dtype_of_kind, parameters, result_shape, sampler, shape_of
 from cotan.random._generators import UNSIGNED, bitcast
 from cotan.random._keys import one_key, split
 from cotan.random._primitives import random_bits_p
@@ -73,7 +73,7 @@ def uniform(
     key, shape, dtype = one_key("uniform", key), as_shape(shape), dtype_of_kind("uniform", dtype, "f")
     if type(minval) is type(maxval) is float and (minval, maxval) == (0, 1):
         return _uniform(key, shape=shape, dtype=dtype)
-    _, low, high = parameters("uniform", shape, dtype, minval, maxval)
+    low, high = (aligned(lax.convert_element_type(x, dtype), shape) for x in (minval, maxval))
     return _uniform(key, low, high, shape=shape, dtype=dtype)
 
 
@@ -166,7 +166,7 @@ def randint(
     shape = result_shape("randint", as_shape(shape), shape_of("randint", minval), shape_of("randint", maxval))
     bounds = [to_array(x) for x in (minval, maxval)]
     bounds = [x if x.aval.kind in "iu" else lax.convert_element_type(x, dtypes.default_int()) for x in bounds]
-    low, high = (lax.broadcast_to_rank(x, len(shape)) if x.ndim else x for x in bounds)
+    low, high = (aligned(x, shape) for x in bounds)
     return _randint(one_key("randint", key), low, high, shape=shape, dtype=dtype)
 
 

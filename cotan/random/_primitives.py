@@ -42,7 +42,7 @@ class _OnLeadingAxes(Builtin):
     """A primitive whose one operand's leading axes are also its result's."""
 
     def batch(self, args: Sequence[Any], dims: Sequence[int], **params: Any) -> tuple[Array, int]:
-        return self.bind(batching.moveaxis(args[0], dims[0], 0), **params), 0
+        return self.bind(*args, **params), dims[0]
 
 
 class RandomSeed(_OnLeadingAxes):
@@ -53,7 +53,7 @@ class RandomSeed(_OnLeadingAxes):
         return impl.seed_keys(to_array(seeds))
 
 
-class RandomWrap(_OnLeadingAxes):
+class RandomWrap(Builtin):
     def abstract(self, words: Any, *, impl: Generator) -> ShapedArray:
         return ShapedArray(impl.keys_shape(words), impl.dtype)
 
@@ -64,6 +64,9 @@ class RandomWrap(_OnLeadingAxes):
 
     def expand(self, words: Array, *, impl: Generator) -> Array:
         return impl.pack(words)
+
+    def batch(self, args: Sequence[Any], dims: Sequence[int], **params: Any) -> tuple[Array, int]:
+        return self.bind(batching.moveaxis(args[0], dims[0], 0), **params), 0
 
 
 class RandomUnwrap(_OnLeadingAxes):
