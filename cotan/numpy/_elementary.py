@@ -3,15 +3,16 @@
 import math
 
 from cotan import lax
+from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
 from cotan.numpy._arithmetic import imag, real
-from cotan.numpy._promotion import promote_args_inexact, to_inexact_array
+from cotan.numpy._promotion import as_array, convert, promote_args_inexact, to_inexact_array
 
 __all__ = [
     "acos", "acosh", "angle", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin",
     "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "deg2rad", "degrees", "exp", "exp2", "expm1", "log",
-    "log10", "log1p", "log2", "rad2deg", "radians", "sin", "sinh", "sqrt", "tan", "tanh",
+    "log1p", "rad2deg", "radians", "sin", "sinh", "sqrt", "tan", "tanh",
 ]  # fmt: skip
 
 
@@ -115,16 +116,6 @@ def arctan2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return lax.atan2(*promote_args_inexact("arctan2", x1, x2))
 
 
-def log2(x: ArrayLike, /) -> Array:
-    """The logarithm to base 2."""
-    return lax.log(to_inexact_array("log2", x)) / math.log(2)
-
-
-def log10(x: ArrayLike, /) -> Array:
-    """The logarithm to base 10."""
-    return lax.log(to_inexact_array("log10", x)) / math.log(10)
-
-
 def deg2rad(x: ArrayLike, /) -> Array:
     """Degrees in radians."""
     return to_inexact_array("deg2rad", x) * (math.pi / 180)
@@ -137,7 +128,8 @@ def rad2deg(x: ArrayLike, /) -> Array:
 
 def angle(z: ArrayLike, deg: bool = False) -> Array:
     """The angle of a complex number, in radians or in degrees."""
-    z = to_inexact_array("angle", z)
+    z = as_array("angle", z)
+    z = convert(z, z.dtype if z.aval.kind in "fc" else dtypes.default_float())
     result = lax.atan2(imag(z), real(z))
     return rad2deg(result) if deg else result
 

@@ -1,4 +1,4 @@
-"""The parts of floating-point numbers: signs, exponents, neighbours, and values that are not finite."""
+"""Functions that work on the parts of floats: signs, exponents, neighbours, and values that are not finite."""
 
 import math
 
@@ -15,7 +15,10 @@ from cotan.numpy._arithmetic import require_real
 from cotan.numpy._promotion import as_array, as_arrays, convert, promote_args_inexact, to_inexact_array
 from cotan.numpy._reductions import accumulator
 
-__all__ = ["copysign", "frexp", "ldexp", "nan_to_num", "nextafter", "signbit", "spacing"]
+__all__ = ["copysign", "frexp", "ldexp", "log10", "log2", "nan_to_num", "nextafter", "signbit", "spacing"]
+
+# log10(2) in two parts, the first so short that any exponent times it is exact.
+_LOG10_2_HEAD, _LOG10_2_TAIL = 1233 / 4096, 4.605038981195214e-06
 
 
 def _integer_like(dtype: DType) -> DType:
@@ -54,7 +57,14 @@ def spacing(x: ArrayLike, /) -> Array:
     """The step from `x` to the next float away from zero."""
     x = to_inexact_array("spacing", x)
     require_real("spacing", x, ValueError)
-    return lax.nextafter(x, copysign(math.inf, x)) - x
+    return convert(lax.nextafter(x, copysign(math.inf, x)) - x, x.dtype)
+
+
+def _power_of_two(n: Array, dtype: DType) -> Array:
+    """Exact, for the exponents of normal numbers."""
+    info = dtypes.finfo(dtype)
+    bits = (convert(n, _integer_like(dtype)) + int(info.maxexp - 1)) << int(info.nmant)
+    return lax.bitcast_convert_type_p.bind(bits, new_dtype=dtype)
 
 
 def _scale(x: Array, exponent: Array) -> Array:
@@ -62,15 +72,11 @@ def _scale(x: Array, exponent: Array) -> Array:
     info = dtypes.finfo(x.dtype)
     highest, lowest = int(info.maxexp) - 1, int(info.minexp)
 
-    def power_of_two(n: Array) -> Array:
-        bits = (convert(n, _integer_like(x.dtype)) + highest) << int(info.nmant)
-        return lax.bitcast_convert_type_p.bind(bits, new_dtype=x.dtype)
-
     # A step down stops a mantissa's width short, so that only the last one can round.
     for _ in range(2):
         step = jnp.where(exponent > highest, highest, jnp.where(exponent < lowest, lowest + int(info.nmant) + 1, 0))
-        x, exponent = x * power_of_two(step), exponent - step
-    return x * power_of_two(jnp.clip(exponent, lowest, highest))
+        x, exponent = x * _power_of_two(step, x.dtype), exponent - step
+    return x * _power_of_two(jnp.clip(exponent, lowest, highest), x.dtype)
 
 
 @composite
@@ -105,6 +111,31 @@ def frexp(x: ArrayLike, /) -> tuple[Array, Array]:
     x = to_inexact_array("frexp", x)
     require_real("frexp", x)
     return _frexp(x)
+
+
+@composite
+def _logarithm(x: Array, *, base: int) -> Array:
+    """Taking the exponent out first makes the result exact at whole powers of the base."""
+    wide = _widened(x)
+    if x.aval.kind == "c":
+        return lax.log(wide) / math.log(base)
+    info = dtypes.finfo(wide.dtype)
+    root_half = np.array(math.sqrt(0.5), wide.dtype).view(_integer_like(wide.dtype)).item()
+    exponent = jnp.clip((_bits(wide) - root_half) >> int(info.nmant), int(info.minexp), -int(info.minexp))
+    rest = lax.log(wide * _power_of_two(-exponent, wide.dtype)) * (1 / math.log(base))
+    whole = convert(convert(exponent, dtypes.int32), wide.dtype)
+    total = whole + rest if base == 2 else whole * _LOG10_2_HEAD + (whole * _LOG10_2_TAIL + rest)
+    return convert(total, x.dtype)
+
+
+def log2(x: ArrayLike, /) -> Array:
+    """The logarithm to base 2."""
+    return _logarithm(to_inexact_array("log2", x), base=2)
+
+
+def log10(x: ArrayLike, /) -> Array:
+    """The logarithm to base 10."""
+    return _logarithm(to_inexact_array("log10", x), base=10)
 
 
 def nan_to_num(

@@ -7,7 +7,7 @@ import numpy as np
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
-from cotan._core.array import Array, scalar_like
+from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
 from cotan.lax._call import composite
 from cotan.numpy._arithmetic import absolute, imag, require_real
@@ -73,7 +73,7 @@ def greater_equal(x: ArrayLike, y: ArrayLike, /) -> Array:
 
 def truth(x: Array) -> Array:
     """Where `x` is not zero."""
-    return x if x.aval.kind == "b" else lax.ne(x, scalar_like(x, 0))
+    return convert(x, dtypes.bool_) if x.aval.kind == "b" else lax.ne(x, convert(0, x.dtype))
 
 
 def _truths(name: str, x: ArrayLike, y: ArrayLike) -> list[Array]:
@@ -160,7 +160,7 @@ def isfinite(x: ArrayLike, /) -> Array:
 
 
 def _equals_infinity(x: Array, infinity: float) -> Array:
-    return equal(x, infinity) if x.aval.kind == "f" and dtypes.supports_inf(x.dtype) else _everywhere(x, False)
+    return lax.eq(x, convert(infinity, x.dtype)) if dtypes.supports_inf(x.dtype) else _everywhere(x, False)
 
 
 def isinf(x: ArrayLike, /) -> Array:

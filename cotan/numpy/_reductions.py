@@ -342,7 +342,7 @@ def _cumulative(name: str, x: ArrayLike, axis: int | None, dtype: DTypeLike, fir
     x = as_array(name, x)
     if x.ndim == 0 or (axis is None and x.ndim > 1):
         raise ValueError(with_user_line(f"{name} needs a 1-D array, or an explicit axis; got shape {x.shape}."))
-    result = _running(name, x, axis, dtype, None, promote_integers=True)
+    result = _running(name, x, axis, dtype, None, promote_integers=name == "cumulative_sum")
     if first is None:
         return result
     axis = canonicalize_axis(axis or 0, x.ndim)
@@ -359,7 +359,7 @@ def cumulative_sum(
 def cumulative_prod(
     x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike = None, include_initial: bool = False
 ) -> Array:
-    """The array API's running product, which widens small integers and can start with one."""
+    """The array API's running product, which can start with one."""
     return _cumulative("cumulative_prod", x, axis, dtype, 1 if include_initial else None)
 
 
