@@ -11,6 +11,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
+from cotan._core.config import settings
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, concrete_or_error
 from cotan._core.typing import ArrayLike
@@ -121,8 +122,10 @@ def put(a: ArrayLike, ind: ArrayLike, v: ArrayLike, mode: str | None = None, *, 
         raise ValueError(with_user_line(f"Invalid mode {mode!r} for put. Use 'clip' or 'wrap'."))
     if not values.size:
         return x
+    if mode is None and settings.cotan_check_bounds:
+        check_bounds(index, 0, (x.size,), True)
     target = ravel(x).at[wrapped(index, x.size) if mode == "wrap" else index]
-    flat = target.set(resize(values, index.size), mode=mode and "clip", wrap_negative_indices=mode is None)
+    flat = target.set(resize(values, index.size), mode="clip", wrap_negative_indices=mode is None)
     return lax.reshape(flat, x.shape)
 
 

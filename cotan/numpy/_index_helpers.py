@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array

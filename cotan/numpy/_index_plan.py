@@ -13,6 +13,7 @@ from cotan._core.config import settings
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, concrete_numpy, concrete_value
 from cotan._core.typing import DType, Shape
+from cotan.lax._checks import raise_if
 from cotan.lax._convert import convert
 from cotan.numpy._conversion import asarray
 from cotan.numpy._dynamic_slices import Slice
@@ -75,8 +76,6 @@ def check_bounds(index: Any, axis: int, shape: Shape, wrap: bool) -> None:
         return IndexError(f"index {values[(values < lowest) | (values >= size)].flat[0]} {problem}")
 
     if isinstance(index, Tracer):
-        from cotan.lax._checks import raise_if
-
         position = positions(index, size, wrap)
         raise_if(((position < 0) | (position >= size)).any(), error, index)
     elif np.size(index) and (np.min(index) < lowest or np.max(index) >= size):

@@ -166,7 +166,6 @@ def compress(
     if mask.ndim != 1:
         raise ValueError(with_user_line(f"The condition of compress must be a vector, got shape {mask.shape}."))
     x, axis = (ravel(x), 0) if axis is None else (moveaxis(x, axis, 0), axis)
-    mask = convert(mask, dtypes.bool_)
     if size is None:
         known = concrete_or_error(np.asarray, mask, "Give jnp.compress or jnp.extract a static size to trace it.")
         if known[len(x) :].any():
@@ -175,7 +174,7 @@ def compress(
     size = static_int(size, "'size' argument of jnp.compress")
     if not 0 <= size <= len(x):
         raise ValueError(with_user_line(f"size must be between 0 and the length of the axis, {len(x)}; got {size}."))
-    mask, x = mask[: len(x)], x[: len(mask)]
+    mask, x = convert(mask[: len(x)], dtypes.bool_), x[: len(mask)]
     targets = where(mask, lax.cumsum(convert(mask, dtypes.int32)) - 1, size)
     blank = jnp.full_like(x, fill_value, shape=(size, *x.shape[1:]))
     return moveaxis(blank.at[targets].set(x, mode="drop"), 0, axis)

@@ -41,7 +41,7 @@ __all__ = [
 
 
 def _diagonal_mask(compare: Callable[..., Array], shape: Shape, k: Any) -> Array:
-    """`compare(column, row + k)` at every element of a stack of matrices."""
+    """`compare(column, row + k)` for one matrix of a stack, with as many axes as the stack has."""
     rows, columns = shape[-2:]
     ones = (1,) * (len(shape) - 2)
     row = lax.broadcasted_iota(dtypes.int32, (*ones, rows, 1), len(ones))
@@ -51,11 +51,13 @@ def _diagonal_mask(compare: Callable[..., Array], shape: Shape, k: Any) -> Array
         raise ValueError(with_user_line(f"The diagonal k must be an integer scalar, got {k.aval}."))
     if isinstance(k, Array) or k:
         row = lax.add(row, convert(k, dtypes.int32))
-    return jnp.broadcast_to(compare(column, row), shape)
+    return compare(column, row)
 
 
 def _matrix_shape(name: str, rows: Any, columns: Any) -> Shape:
-    shape = tuple(static_int(size, f"size given to jnp.{name}") for size in (rows, rows if columns is None else columns))
+    shape = tuple(
+        static_int(size, f"size given to jnp.{name}") for size in (rows, rows if columns is None else columns)
+    )
     if min(shape) < 0:
         raise ValueError(with_user_line(f"negative dimensions are not allowed, got {shape}"))
     return shape
@@ -85,7 +87,7 @@ def _matrices(name: str, m: ArrayLike) -> Array:
 
 
 def _keep(compare: Callable[..., Array], x: Array, k: Any) -> Array:
-    return lax.select(_diagonal_mask(compare, x.shape, k), x, zeros(x.aval))
+    return lax.select_n_p.bind(_diagonal_mask(compare, x.shape, k), zeros(x.aval.update(shape=())), x)
 
 
 def tril(m: ArrayLike, k: int = 0) -> Array:
