@@ -2,13 +2,14 @@
 
 import builtins
 import operator
+from collections.abc import Callable
 
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
-from cotan._core.array import Array, ArrayImpl, scalar_like
+from cotan._core.array import Array, ArrayImpl
 from cotan._core.source import with_user_line
-from cotan._core.trace import Tracer
+from cotan._core.trace import Tracer, eval_trace, state
 from cotan._core.typing import ArrayLike
 from cotan.lax._call import composite
 from cotan.numpy._promotion import (
@@ -16,6 +17,7 @@ from cotan.numpy._promotion import (
     as_arrays,
     broadcast_together,
     check_arraylike,
+    common_shape,
     convert,
     promote_args,
     promote_args_inexact,
@@ -80,7 +82,8 @@ def reciprocal(x: ArrayLike, /) -> Array:
 
 def square(x: ArrayLike, /) -> Array:
     """`x * x`."""
-    return lax.square(*promote_dtypes_numeric(x, name="square"))
+    x = as_array("square", x)
+    return lax.square(convert(x, dtypes.int32) if x.aval.kind == "b" else x)
 
 
 def absolute(x: ArrayLike, /) -> Array:
@@ -218,23 +221,26 @@ def fmod(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return lax.rem(x1, _nonzero_divisor(x2))
 
 
-@composite
-def _power_by_squaring(base: Array, exponent: Array) -> Array:
-    result = jnp.where(exponent & 1 == 1, base, 1)
-    rest = lax.shift_right_logical(exponent, scalar_like(exponent, 1))
-    # Modulo 2**bits an odd base repeats with a period that divides 2**bits, so every bit of the exponent matters.
-    for _ in range(dtypes.itemsize_bits(base.dtype) - 1):
-        base = base * base
-        result = jnp.where(rest & 1 == 1, result * base, result)
-        rest = rest >> 1
-    return result
+def _until_zero(step: Callable[..., tuple[Array, ...]], *values: Array) -> Array:
+    """Repeat `step` until the last of the values is zero everywhere, and give the first."""
+    if state.trace is not eval_trace:
+        return lax.while_loop(lambda values: jnp.any(values[-1]), lambda values: step(*values), values)[0]
+    while jnp.any(values[-1]):  # An eager `while_loop` would compile for each new shape.
+        values = step(*values)
+    return values[0]
 
 
 @composite
 def _integer_power(base: Array, exponent: Array) -> Array:
-    result = _power_by_squaring(base, exponent)
-    # A negative power is a fraction, which truncates to zero, unless the base is 1 or -1.
-    return result if base.aval.kind == "u" else jnp.where((exponent < 0) & (absolute(base) != 1), 0, result)
+    def step(result: Array, factor: Array, bits: Array) -> tuple[Array, ...]:
+        return jnp.where(bits & 1 == 1, result * factor, result), factor * factor, bits >> 1
+
+    if base.aval.kind == "i":
+        # A negative power is a fraction, which truncates to zero, unless the base is 1 or -1.
+        base = jnp.where((exponent < 0) & (absolute(base) != 1), 0, base)
+        exponent = jnp.where(exponent < 0, 2 + (exponent & 1), exponent)
+    ones = lax.full_like(base, 1, shape=common_shape(base.shape, exponent.shape))
+    return _until_zero(step, ones, base, exponent)
 
 
 def _static_exponent(x: ArrayLike) -> int | None:
@@ -248,8 +254,8 @@ def _static_exponent(x: ArrayLike) -> int | None:
 
 def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 ** x2`. An exponent that is a known integer is applied by multiplication, and keeps the dtype of `x1`."""
-    if type(x2) is int and isinstance(x1, Array) and x1.aval.kind in "fc":
-        return lax.integer_pow(x1, x2)
+    if type(x2) in (int, float) and isinstance(x1, Array) and x1.aval.kind in "fc":
+        return lax.integer_pow(x1, x2) if type(x2) is int else lax.pow(*promote_pair("power", x1, x2))
     check_arraylike("power", x1, x2)
     if (exponent := _static_exponent(x2)) is not None:
         return lax.integer_pow(*promote_dtypes_numeric(x1, name="power"), exponent)
@@ -277,12 +283,11 @@ def _magnitudes(name: str, x1: ArrayLike, x2: ArrayLike) -> list[Array]:
 
 @composite
 def _euclid(x: Array, y: Array) -> Array:
-    def step(pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        a, b = pair
+    def step(a: Array, b: Array) -> tuple[Array, ...]:
         return jnp.where(b == 0, a, b), lax.rem(a, _nonzero_divisor(b))
 
     # The most negative integer is its own magnitude, so signs can outlive the first step.
-    return absolute(lax.while_loop(lambda pair: jnp.any(pair[1] != 0), step, (x, y))[0])
+    return absolute(_until_zero(step, x, y))
 
 
 def gcd(x1: ArrayLike, x2: ArrayLike) -> Array:

@@ -23,7 +23,8 @@ COMPLEX = (FLOATS / 4 + 0.3j * INTS).astype(np.complex64)
 SAMPLES = {"f": FLOATS, "i": INTS, "u": np.uint8([1, 2, 3, 7, 20, 200]), "b": BOOLS, "c": COMPLEX, "s": SPECIAL}
 
 UNARY = {
-    "sibc": "abs conj real imag square positive isnan isinf isfinite iscomplex isreal logical_not rint nan_to_num angle",
+    "sibc": "abs conj real imag square positive isnan isinf isfinite iscomplex isreal logical_not rint "
+    "nan_to_num angle",
     "sic": "negative sign reciprocal sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh round sinc "
     "arcsin arccos arctan arcsinh arccosh arctanh deg2rad rad2deg",
     "si": "fabs cbrt floor ceil trunc signbit isposinf isneginf frexp spacing",
