@@ -7,7 +7,7 @@ from collections.abc import Callable
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
-from cotan._core.array import Array, ArrayImpl
+from cotan._core.array import Array, ArrayImpl, scalar_like
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, eval_trace, state
 from cotan._core.typing import ArrayLike
@@ -198,8 +198,19 @@ def _remainder(x: Array, y: Array) -> Array:
     return rest if x.aval.kind == "u" else jnp.where(_crosses_zero(rest, y), rest + y, rest)
 
 
+def _by_positive_int(x: ArrayLike, y: ArrayLike) -> bool:
+    """Whether this is index arithmetic: signed integers over a positive Python integer, where only `x` has a sign."""
+    return type(y) is int and isinstance(x, Array) and x.aval.kind == "i" and 0 < y <= dtypes.iinfo(x.dtype).max
+
+
 def floor_divide(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 // x2`: the quotient, rounded down."""
+    if _by_positive_int(x1, x2):
+        if x2.bit_count() == 1:
+            return x1 >> (x2.bit_length() - 1)
+        # Flipping the bits of a negative number, before and after, turns truncation into flooring.
+        flip = x1 >> (dtypes.itemsize_bits(x1.dtype) - 1)
+        return lax.div(x1 ^ flip, scalar_like(x1, x2)) ^ flip
     x1, x2 = promote_args_numeric("floor_divide", x1, x2)
     require_real("floor_divide", x1)
     return _floor_divide(x1, x2)
@@ -207,6 +218,11 @@ def floor_divide(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def remainder(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 % x2`, which has the sign of `x2`."""
+    if _by_positive_int(x1, x2):
+        if x2.bit_count() == 1:
+            return x1 & (x2 - 1)
+        rest = lax.rem(x1, scalar_like(x1, x2))
+        return lax.select(rest < 0, rest + x2, rest)
     return _remainder(*promote_args_numeric("remainder", x1, x2))
 
 

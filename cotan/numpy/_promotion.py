@@ -225,7 +225,11 @@ def promote_pair(name: str, x: ArrayLike, y: ArrayLike) -> Sequence[Array]:
         if isinstance(y, Array):
             b = y.aval
             if a.dtype is b.dtype and a.kind != "0":
-                return (x, y) if a.ndim == b.ndim or not a.ndim or not b.ndim else _match_ranks(name, [x, y])
+                if a.ndim == b.ndim or not a.ndim or not b.ndim:
+                    return x, y
+                if a.shape[-b.ndim :] == b.shape and settings.jax_numpy_rank_promotion == "allow":
+                    return x, _stretch(y, (1,) * (a.ndim - b.ndim) + b.shape)
+                return _match_ranks(name, [x, y])
         elif type(y) in _LITERALS and (aval := _LITERALS[type(y)].get(a.dtype)) is not None:
             return x, _literal(y, aval)
     elif isinstance(y, Array) and type(x) in _LITERALS and (aval := _LITERALS[type(x)].get(y.aval.dtype)) is not None:

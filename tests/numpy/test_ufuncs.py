@@ -77,7 +77,7 @@ def test_result_types(name, wide):
                 continue
             found = cotan.make_jaxpr(getattr(jnp, name))(*args).out_avals
             assert [a.dtype for a in found] == [a.dtype for a in expected], args
-            if name == "power" and type(args[1]) is int:  # whose type depends on whether it is traced
+            if name == "power" and isinstance(args[1], int):  # whose type depends on whether it is traced
                 continue
             # JAX follows no rule for the weakness of booleans, or of an integer array met with a Python float.
             if not found[0].shape and found[0].dtype != bool:
@@ -198,6 +198,13 @@ def test_scalar_types():
     assert jnp.finfo(jnp.float16).max == 65504 and jnp.result_type(1, jnp.int8) == np.int8
     assert jnp.isscalar(jnp.float32(1)) and not jnp.isscalar([1]) and jnp.iscomplexobj([1j])
     assert pickle.loads(pickle.dumps([jnp.float32, jnp.add, jnp.sin])) == [jnp.float32, jnp.add, jnp.sin]
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 64, 127, -3])
+def test_division_by_a_python_integer(divisor):
+    x = np.arange(-128, 128).astype(np.int8)
+    for divide in both(lambda x: divmod(jnp.asarray(x), divisor)):
+        assert_array_equal(divide(x), divmod(x, divisor), strict=True)
 
 
 def test_integers_agree_with_numpy():
