@@ -274,7 +274,7 @@ def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         return lax.integer_pow(x1, x2) if type(x2) is int else lax.pow(*promote_pair("power", x1, x2))
     check_arraylike("power", x1, x2)
     if (exponent := _static_exponent(x2)) is not None:
-        return lax.integer_pow(*promote_dtypes_numeric(x1, name="power"), exponent)
+        return lax.integer_pow(promote_dtypes_numeric(x1, name="power")[0], exponent)
     if type(x2) is not float:
         base, exponents = as_arrays("power", x1, x2)
         if base.aval.kind in "fc" and exponents.aval.kind in "iu":

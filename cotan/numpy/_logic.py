@@ -213,7 +213,8 @@ def isclose(
     a, b = promote_args("isclose", a, b)
     if a.aval.kind == "x":
         return lax.eq(a, b)
-    return _isclose(*promote_args_inexact("isclose", a, b), rtol, atol, equal_nan=bool(equal_nan))
+    a, b = promote_args_inexact("isclose", a, b)
+    return _isclose(a, b, rtol, atol, equal_nan=bool(equal_nan))
 
 
 def allclose(

@@ -74,7 +74,7 @@ def _round_float(x: Array, decimals: int) -> Array:
 def _round_integer(x: Array, unit: int) -> Array:
     if unit > dtypes.iinfo(x.dtype).max:
         return x * 0
-    below, rest = divmod(x, unit)
+    below, rest = x // unit, x % unit
     up = (rest > unit // 2) | ((rest == unit // 2) & (below & 1 == 1))
     return (below + convert(up, x.dtype, x.weak_type)) * unit
 
