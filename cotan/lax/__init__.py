@@ -18,10 +18,12 @@ from cotan.lax import (
     _fft,
     _gather,
     _geometry,
+    _grouped_dot,
     _implicit,
     _logic,
     _loops,
     _precision,
+    _reduce_window,
     _reductions,
     _representation,
     _rng,
@@ -32,6 +34,7 @@ from cotan.lax import (
     _sort,
     _special,
     _while,
+    _windows,
 )
 from cotan.lax._addressing import *
 from cotan.lax._arithmetic import *
@@ -49,10 +52,12 @@ from cotan.lax._elementary import *
 from cotan.lax._fft import *
 from cotan.lax._gather import *
 from cotan.lax._geometry import *
+from cotan.lax._grouped_dot import *
 from cotan.lax._implicit import *
 from cotan.lax._logic import *
 from cotan.lax._loops import *
 from cotan.lax._precision import *
+from cotan.lax._reduce_window import *
 from cotan.lax._reductions import *
 from cotan.lax._representation import *
 from cotan.lax._rng import *
@@ -63,6 +68,7 @@ from cotan.lax._slicing import *
 from cotan.lax._sort import *
 from cotan.lax._special import *
 from cotan.lax._while import *
+from cotan.lax._windows import *
 
 __all__ = ["linalg"]
 __all__ += _addressing.__all__
@@ -81,10 +87,12 @@ __all__ += _elementary.__all__
 __all__ += _fft.__all__
 __all__ += _gather.__all__
 __all__ += _geometry.__all__
+__all__ += _grouped_dot.__all__
 __all__ += _implicit.__all__
 __all__ += _logic.__all__
 __all__ += _loops.__all__
 __all__ += _precision.__all__
+__all__ += _reduce_window.__all__
 __all__ += _reductions.__all__
 __all__ += _representation.__all__
 __all__ += _rng.__all__
@@ -95,4 +103,5 @@ __all__ += _slicing.__all__
 __all__ += _sort.__all__
 __all__ += _special.__all__
 __all__ += _while.__all__
+__all__ += _windows.__all__
 __getattr__ = lazy_attributes(__name__, ["linalg"])

@@ -38,7 +38,7 @@ def _check(name: str, operand: ShapedArray, sizes: Shape, starts: Sequence[Shape
     """Refuse a slice that cannot fit, and return the mesh axes that it varies over."""
     if len(starts) != operand.ndim or any(start.ndim or start.kind not in "iu" for start in starts):
         raise TypeError(
-            f"{name} needs a scalar integer start for each axis of {operand.shape}, got [{', '.join(map(str, starts))}]."
+            f"{name} needs a scalar integer start per axis of {operand.shape}, got [{', '.join(map(str, starts))}]."
         )
     if len(sizes) != operand.ndim or not all(0 <= size <= limit for size, limit in zip(sizes, operand.shape)):
         raise TypeError(f"{name}: a slice of shape {sizes} does not fit in an operand of shape {operand.shape}.")

@@ -52,14 +52,26 @@ def ordered_key(array: Any, total: bool = False) -> Term:
     return F.where(magnitude > infinity, 2 * sign - 1, F.where(bits >= sign, sign - magnitude, bits | sign))
 
 
+def ordered_keys(arrays: Sequence[Any]) -> list[Term]:
+    """The key of each array, or two for a complex one."""
+    parts = [part for x in map(Term, arrays) for part in ((x.real, x.imag) if x.kind == "c" else (x,))]
+    return [ordered_key(part.value) for part in parts]
+
+
+def comes_before(left: Sequence[Term], right: Sequence[Term], if_equal: bool = False) -> Term:
+    """Compare two lists of keys as words are compared."""
+    before = left[-1] <= right[-1] if if_equal else left[-1] < right[-1]
+    for a, b in zip(left[-2::-1], right[-2::-1]):
+        before = (a < b) | ((a == b) & before)
+    return before
+
+
 def _by_counting(keys: Sequence[Term], arrays: Sequence[Any]) -> list[Any]:
     """Put each element at its rank: the number of elements that come before it."""
     count, length = typeof(arrays[0]).shape
     grid = count, length, length
-    before = Term(counting(grid, 1)) < Term(counting(grid, 2))
-    for key in reversed(keys):
-        other, own = (Term(_shapes.broadcast_in_dim(key.value, grid, (0, axis))) for axis in (1, 2))
-        before = (other < own) | ((other == own) & before)
+    other, own = ([Term(_shapes.broadcast_in_dim(key.value, grid, (0, axis))) for key in keys] for axis in (1, 2))
+    before = comes_before([*other, Term(counting(grid, 1))], [*own, Term(counting(grid, 2))])
     ranks = _shapes.reshape(_reductions.reduce_sum(before.astype(dtypes.int32).value, (1,)), (count, length, 1))
     numbers = ScatterDimensionNumbers((), (1,), (1,), (0,), (0,))
     place = functools.partial(scatter, dimension_numbers=numbers, unique_indices=True, mode=PROMISE_IN_BOUNDS)
@@ -67,7 +79,7 @@ def _by_counting(keys: Sequence[Term], arrays: Sequence[Any]) -> list[Any]:
 
 
 def _radix_sort(arrays: Sequence[Any], key_of: Callable[[Any], Term], width: int, lowest: int = 0) -> list[Any]:
-    """Sort vectors stably by `width` bits of `key_of(arrays[0])`, from bit `lowest` up, least significant digit first."""
+    """Sort vectors stably by `width` bits of `key_of(arrays[0])`, from bit `lowest` up, one digit at a time."""
     length = typeof(arrays[0]).shape[0]
     bits = min(range(1, _MOST_DIGIT_BITS + 1), key=lambda bits: -(-width // bits) * (2 * length + (1 << bits)))
     position_type = index_dtype(length)
@@ -117,8 +129,7 @@ def _order_of_row(*keys: Any) -> Any:
 
 def sorted_rows(arrays: Sequence[Any], num_keys: int) -> list[Any]:
     """Sort the rows of matrices together, stably, by the first `num_keys` of them."""
-    parts = [part for x in map(Term, arrays[:num_keys]) for part in ((x.real, x.imag) if x.kind == "c" else (x,))]
-    keys = [ordered_key(part.value) for part in parts]
+    keys = ordered_keys(arrays[:num_keys])
     if typeof(arrays[0]).shape[1] <= _COUNTED:
         return _by_counting(keys, arrays)
     if len(arrays) == len(keys) == 1:

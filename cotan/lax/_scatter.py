@@ -65,7 +65,7 @@ def _read_back(x: Any, indices: Any, shape: Shape, params: dict[str, Any], dropp
     )
 
 
-def _one_by_one(
+def one_by_one(
     combine: Callable[[Any, Any], Any], operand: Any, indices: Any, updates: Any, params: dict[str, Any]
 ) -> Any:
     """Any scatter, as a loop over the updates."""
@@ -138,7 +138,7 @@ class _Scatter(Builtin):
         return flat.reshape(operand.shape)
 
     def expand_complex(self, operand: Any, indices: Any, updates: Any, **params: Any) -> Any:
-        return _one_by_one(self.combine, operand, indices, updates, params)
+        return one_by_one(self.combine, operand, indices, updates, params)
 
     def batch(self, args: Sequence[Any], dims: Sequence[Any], *, dimension_numbers: Any, **params: Any) -> Any:
         size = batching.batch_size(args, dims)
@@ -261,7 +261,7 @@ class Scatter(_Scatter):
             jaxpr = params["update_jaxpr"]
             return update if jaxpr is None else eval_jaxpr(jaxpr, [], old, update)[0]
 
-        return _one_by_one(combine, operand, indices, updates, params)
+        return one_by_one(combine, operand, indices, updates, params)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
         return (super().jvp if params["update_jaxpr"] is None else self._expanded_jvp)(primals, tangents, **params)
@@ -289,7 +289,7 @@ scatter_min_p = ScatterMin("scatter-min")
 scatter_max_p = ScatterMax("scatter-max")
 
 
-def _parameters(
+def scatter_parameters(
     numbers: Any, indices_are_sorted: bool, unique_indices: bool, mode: Any, jaxpr: Any = None
 ) -> dict[str, Any]:
     return {
@@ -313,7 +313,7 @@ def _public(primitive: _Scatter, doc: str) -> Callable[..., Array]:
         unique_indices: bool = False,
         mode: str | GatherScatterMode | None = None,
     ) -> Array:
-        params = _parameters(dimension_numbers, indices_are_sorted, unique_indices, mode)
+        params = scatter_parameters(dimension_numbers, indices_are_sorted, unique_indices, mode)
         return primitive.bind(operand, scatter_indices, updates, **params)
 
     function.__name__ = function.__qualname__ = primitive.name.replace("-", "_")
@@ -346,11 +346,11 @@ def scatter_apply(
     result = jaxpr.outvars[0].aval
     if result.shape or result.dtype != element.dtype:
         raise TypeError(with_user_line(f"The function of scatter_apply must map {element} to the same; got {result}."))
-    params = _parameters(dimension_numbers, indices_are_sorted, unique_indices, mode, jaxpr)
+    params = scatter_parameters(dimension_numbers, indices_are_sorted, unique_indices, mode, jaxpr)
     args = operand, scatter_indices, _creation.zeros(element.update(shape=tuple(update_shape)))
     if not consts:
         return scatter_p.bind(*args, **params)
     # A parameter cannot hold the arrays that the function closes over.
     scatter_p.infer([typeof(x) for x in args], params)
     closed = functools.partial(eval_jaxpr, jaxpr, consts)
-    return _one_by_one(lambda old, update: closed(old, update)[0], *args, params)
+    return one_by_one(lambda old, update: closed(old, update)[0], *args, params)

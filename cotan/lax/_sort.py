@@ -31,7 +31,7 @@ def _on_rows(function: Callable[..., Sequence[Any]], arrays: Sequence[Any], axis
     return [batching.moveaxis(_shapes.reshape(x, (*others, typeof(x).shape[1])), -1, axis) for x in results]
 
 
-def _comparable(x: np.ndarray) -> np.ndarray:
+def comparable(x: np.ndarray) -> np.ndarray:
     """`x` in one of NumPy's own dtypes."""
     return x if x.dtype.isbuiltin == 1 else x.astype(np.float32)
 
@@ -54,7 +54,7 @@ class Sort(Builtin):
 
     def reference(self, *arrays: np.ndarray, dimension: int, is_stable: bool, num_keys: int) -> list[np.ndarray]:
         keys = [part for x in arrays[:num_keys] for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
-        order = np.lexsort([_comparable(key) for key in reversed(keys)], dimension)
+        order = np.lexsort([comparable(key) for key in reversed(keys)], dimension)
         return [x[order] if x.ndim == 1 else np.take_along_axis(x, order, dimension) for x in arrays]
 
     def expand(self, *arrays: Any, dimension: int, is_stable: bool, num_keys: int) -> list[Any]:
@@ -89,7 +89,7 @@ class TopK(Builtin):
         return [values, values.update(dtype=dtypes.int32, weak_type=False)]
 
     def reference(self, x: np.ndarray, *, k: int, axis: int) -> list[np.ndarray]:
-        keys = _comparable(x)
+        keys = comparable(x)
         if keys.dtype.kind == "f":
             bits = keys.view(f"i{keys.itemsize}")
             keys = np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)

@@ -8,12 +8,14 @@ from cotan.numpy import (
     _bits,
     _calculus,
     _conversion,
+    _convolve,
     _creation,
     _dtypes,
     _editing,
     _einsum,
     _elementary,
     _floats,
+    _histograms,
     _index_helpers,
     _interchange,
     _io,
@@ -29,6 +31,9 @@ from cotan.numpy import (
     _ranges,
     _reductions,
     _rounding,
+    _searching,
+    _sets,
+    _sorting,
     _special,
     _statistics,
     _take,
@@ -44,12 +49,14 @@ from cotan.numpy._axes import *
 from cotan.numpy._bits import *
 from cotan.numpy._calculus import *
 from cotan.numpy._conversion import *
+from cotan.numpy._convolve import *
 from cotan.numpy._creation import *
 from cotan.numpy._dtypes import *
 from cotan.numpy._editing import *
 from cotan.numpy._einsum import *
 from cotan.numpy._elementary import *
 from cotan.numpy._floats import *
+from cotan.numpy._histograms import *
 from cotan.numpy._index_helpers import *
 from cotan.numpy._interchange import *
 from cotan.numpy._io import *
@@ -65,6 +72,9 @@ from cotan.numpy._quantiles import *
 from cotan.numpy._ranges import *
 from cotan.numpy._reductions import *
 from cotan.numpy._rounding import *
+from cotan.numpy._searching import *
+from cotan.numpy._sets import *
+from cotan.numpy._sorting import *
 from cotan.numpy._special import *
 from cotan.numpy._statistics import *
 from cotan.numpy._take import *
@@ -81,12 +91,14 @@ __all__ += _axes.__all__
 __all__ += _bits.__all__
 __all__ += _calculus.__all__
 __all__ += _conversion.__all__
+__all__ += _convolve.__all__
 __all__ += _creation.__all__
 __all__ += _dtypes.__all__
 __all__ += _editing.__all__
 __all__ += _einsum.__all__
 __all__ += _elementary.__all__
 __all__ += _floats.__all__
+__all__ += _histograms.__all__
 __all__ += _index_helpers.__all__
 __all__ += _interchange.__all__
 __all__ += _io.__all__
@@ -102,6 +114,9 @@ __all__ += _quantiles.__all__
 __all__ += _ranges.__all__
 __all__ += _reductions.__all__
 __all__ += _rounding.__all__
+__all__ += _searching.__all__
+__all__ += _sets.__all__
+__all__ += _sorting.__all__
 __all__ += _special.__all__
 __all__ += _statistics.__all__
 __all__ += _take.__all__

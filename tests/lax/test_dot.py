@@ -89,3 +89,31 @@ def test_precision(precision):
 )
 def test_errors(function):
     check_error(function, sample((2, 3)))
+
+
+@pytest.mark.parametrize("sizes", [(3, 3, 3), (0, 9, 0), (1, 1, 7), (4, 0, 2), (5, 5, 5)])
+def test_ragged_dot(sizes):
+    lhs, rhs, sizes = sample((9, 4)), sample((3, 4, 2)), np.array(sizes, np.int32)
+    check(lambda m, *args: m.lax.ragged_dot(*args), lhs, rhs, sizes)
+    check_derivatives(lambda a, b: lax.ragged_dot(a, b, sizes), lhs, rhs, order=1)
+
+
+@pytest.mark.parametrize(
+    ("rhs", "numbers", "sizes"),
+    [
+        ((3, 2, 4, 2), ((((2,), (2,)), ((0,), (1,))), [1], [0]), [[1, 2, 2], [0, 4, 0]]),
+        ((2, 4, 3), ((((2,), (1,)), ((0,), (0,))), [2], []), [[1, 3], [2, 1]]),
+        ((2, 4, 3), ((((2,), (1,)), ((0,), (0,))), [0], []), [1, 1]),
+    ],
+)
+def test_ragged_dot_general(rhs, numbers, sizes):
+    def product(m, *args):
+        return m.lax.ragged_dot_general(*args, m.lax.RaggedDotDimensionNumbers(*numbers))
+
+    check(product, sample((2, 5, 4)), sample(rhs), np.array(sizes, np.int32))
+
+
+def test_scaled_dot():
+    a, b, scale = sample((2, 8)), sample((8, 3)), np.float32([[1, 2], [4, 0.5]])
+    assert_close(lax.scaled_dot(a, b, lhs_scale=scale, preferred_element_type=np.float32), (a * scale.repeat(4, 1)) @ b)
+    assert lax.scaled_dot(a, b).dtype == ml_dtypes.bfloat16
