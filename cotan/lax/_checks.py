@@ -15,10 +15,10 @@ from cotan.interpreters import batching
 from cotan.lax import _lanes as lanes
 from cotan.lax._builtin import Builtin
 from cotan.lax._cond import cond_p
-from cotan.lax._convert import convert
+from cotan.lax._convert import convert, imag, real
 from cotan.lax._creation import full_like, iota
 from cotan.lax._dynamic import dynamic_index_in_dim
-from cotan.lax._logic import ne
+from cotan.lax._logic import bitwise_and, bitwise_not, bitwise_or, eq, is_finite, ne
 from cotan.lax._opaque import host_call_p
 from cotan.lax._reductions import reduce_min, reduce_or
 
@@ -34,6 +34,16 @@ def first_true(flags: Any) -> Any:
     """The position of the first true element of a vector that is not empty, or the last position if none is."""
     positions = iota(dtypes.int32, typeof(flags).size)
     return reduce_min(lanes.select_lanes(flags, positions, full_like(positions, typeof(flags).size - 1)), (0,))
+
+
+def any_nan(x: Any) -> Any:
+    return lanes.any_lane(ne(x, x))
+
+
+def any_inf(x: Any) -> Any:
+    parts = [real(x), imag(x)] if typeof(x).kind == "c" else [x]
+    found = [lanes.any_lane(bitwise_and(eq(part, part), bitwise_not(is_finite(part)))) for part in parts]
+    return functools.reduce(bitwise_or, found)
 
 
 class Assertion(Builtin):

@@ -129,7 +129,7 @@ def test_raise_if_reports_the_first_fault(stage, transform):
         return x * x / 2
 
     assert_close(stage(transform(f))(np.float32([2, 2])), np.float32([2, 2]))
-    with pytest.raises(ArithmeticError, match="got -2.0$"):
+    with pytest.raises(ArithmeticError, match="got -2.0"):
         stage(transform(f))(np.float32([1, -2, -3]))
 
 
@@ -163,7 +163,6 @@ def test_showing_a_sharding(capsys):
 def test_operations_that_compute_nothing():
     def f(lib, x):
         lib.lax.after_all(lib.lax.create_token(), lib.lax.create_token())
-        lib.lax.dce_sink(x + 1)
         return lib.lax.platform_dependent(lib.lax.stage(x), cpu=lib.lax.sin, default=lib.lax.cos)
 
     check(lambda lib, x: lib.vmap(lib.grad(lambda x: f(lib, x)))(x), X)

@@ -30,7 +30,7 @@ def root(lib, a, b):
     f = lambda x: x**3 + a[0, 0] * x - b
 
     def newton(f, x):
-        return lib.lax.stop_gradient(lib.lax.fori_loop(0, 12, lambda _, x: x - f(x) / (3 * x * x + a[0, 0]), x)), 12
+        return lib.lax.stop_gradient(lib.lax.fori_loop(0, 12, lambda _, x: x - f(x) / (3 * x * x + a[0, 0]), x)), 12.0
 
     return lib.lax.custom_root(f, b, newton, lambda g, y: y / g(lib.lax.full_like(y, 1)), has_aux=True)
 
