@@ -164,6 +164,7 @@ def clip(arr: ArrayLike = None, /, min: ArrayLike = None, max: ArrayLike = None)
 def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """0 where `x1` is negative, 1 where it is positive, and `x2` where it is zero."""
     x1, x2 = promote_args_inexact("heaviside", x1, x2)
+    require_real("heaviside", x1)
     return jnp.where(x1 < 0, 0, jnp.where(x1 > 0, 1, jnp.where(jnp.isnan(x1), x1, x2)))
 
 

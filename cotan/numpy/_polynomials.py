@@ -108,6 +108,8 @@ def polyint(p: ArrayLike, m: int = 1, k: ArrayLike = None) -> Array:
     """The integral of order `m`, with the constants `k`: one for all, or one for each integration."""
     m = _order("polyint", m)
     p, k = promote_dtypes_inexact(p, 0 if k is None else k, name="polyint")
+    if p.ndim != 1:
+        raise TypeError(with_user_line(f"polyint needs a vector of coefficients, got shape {p.shape}."))
     if k.shape not in ((), (1,), (m,)):
         raise ValueError(with_user_line(f"k must be a scalar or have length 1 or {m}, got shape {k.shape}."))
     for constant in jnp.broadcast_to(k, (m,)) if m else ():

@@ -52,7 +52,7 @@ CALLS = [
     Call("unpackbits", BYTES, 0, -3, "little"),
     Call("unpackbits", BYTES, 1, 30),
     *[Call(name, size) for name in "bartlett blackman hamming hanning".split() for size in (0, 1, 6)],
-    Call("kaiser", 7, np.array(3.5, np.float32)),
+    Call("kaiser", 7, np.array(3.5)),
     Call("polyval", INTS, 2),
     Call("polyval", MATRIX, GRID),
     Call("polyval", X.ravel(), GRID / 2, unroll=4),

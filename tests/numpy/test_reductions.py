@@ -62,7 +62,7 @@ CALLS = [
     Call("nanpercentile", HOLES, 30, keepdims=True),
     Call("quantile", VECTOR, np.float32([-1, 2, np.nan])),
     Call("quantile", X, Q[1:], -1, method="inverted_cdf", weights=COUNTS),
-    Call("nanquantile", HOLES[0], 0.4, method="inverted_cdf", weights=np.abs(X[1])),
+    Call("nanquantile", HOLES[0], Q[1:2], method="inverted_cdf", weights=np.abs(X[1])),
     Call("average", X, 2, COUNTS, returned=True),
     Call("average", X, (2, 1), np.abs(MATRIX.T), keepdims=True),
     Call("average", INTS, 0, returned=True),
@@ -86,7 +86,7 @@ CALLS = [
         for method, options in [("reduce", {"axis": 1, "keepdims": True}), ("accumulate", {"axis": -1})]
     ],
     *[Call(f"{name}.reduce", INTS[0], None, initial=1, where=MASK) for name in "add subtract bitwise_and".split()],
-    Call("logaddexp.reduce", MATRIX, initial=1.0, where=MASK),
+    Call("logaddexp.reduce", MATRIX, initial=np.float32(1), where=MASK),
     Call("add.reduceat", MATRIX, np.int32([0, 3, 1, 4]), 1),
     Call("maximum.reduceat", MATRIX, np.int32([1, 2])),
     Call("subtract.outer", MATRIX, VECTOR),
