@@ -120,7 +120,7 @@ class MatrixPrimitive(Builtin):
             error = ValueError if len(set(map(len, batches))) == 1 else TypeError
             raise error(f"The inputs to {self.name} must have the same batch axes, but have {batches}. Broadcast them.")
 
-    def _types(self, args: Sequence[Any], params: dict[str, Any]) -> list[ShapedArray]:
+    def _result_types(self, args: Sequence[Any], params: dict[str, Any]) -> list[ShapedArray]:
         out = self.infer([ShapedArray(x.shape, x.dtype) for x in args], params)[0]
         return out if self.multiple_results else [out]
 
@@ -168,7 +168,7 @@ class MatrixPrimitive(Builtin):
         return self._unflat(self._expand(*map(to_array, args), **params))
 
     def _expand(self, *args: Array, **params: Any) -> list[Array]:
-        avals = self._types(args, params)
+        avals = self._result_types(args, params)
         if not all(x.size for x in args):
             return self.when_empty(avals, *args, **params)
         batch = self._batch_shape(args[0])

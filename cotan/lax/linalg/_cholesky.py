@@ -119,7 +119,7 @@ class SymmetricProduct(MatrixPrimitive):
 
     def expand(self, *args: Any, **params: Any) -> Array:
         a, c = map(to_array, args)
-        self._types((a, c), params)
+        self._result_types((a, c), params)
         product = lax.mul(matmul(a, transposed(a)), scalar_like(a, params["alpha"]))
         return lax.add(product, lax.mul(c, scalar_like(c, params["beta"]))) if params["beta"] else product
 

@@ -165,7 +165,7 @@ class Qr(MatrixPrimitive):
         return [((m, k), a.dtype), ((k, n), a.dtype), *[((n,), INT)] * pivoting]
 
     def _expand(self, *args: Array, **params: Any) -> list[Array]:
-        m, k = self._types(args, params)[0].shape[-2:]
+        m, k = self._result_types(args, params)[0].shape[-2:]
         packed, taus, *order = (geqp3_p if params["pivoting"] else geqrf_p).bind(*args)
         return [householder_product(resized(packed, m, k), taus), triu(part(packed, -2, 0, k)), *order]
 
