@@ -7,11 +7,27 @@ from cotan._core.array import typeof
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, memoised
 from cotan._core.lists import select
 from cotan._core.primitive import Primitive
-from cotan._core.staging import JitTracer, StagingTrace, trace_closed
+from cotan._core.staging import JitTracer, StagingTrace, trace_closed, trace_to_jaxpr
 from cotan._core.trace import Trace, state
 from cotan._core.typing import Params
 
-__all__ = ["JaxprTracer", "PartialVal", "dce_jaxpr", "dce_rules", "trace_to_jaxpr_nounits"]
+__all__ = [
+    "DynamicJaxprTracer",
+    "JaxprTracer",
+    "PartialVal",
+    "Val",
+    "custom_partial_eval_rules",
+    "dce_jaxpr",
+    "dce_jaxpr_call_rule",
+    "dce_jaxpr_closed_call_rule",
+    "dce_jaxpr_consts",
+    "dce_rules",
+    "trace_to_jaxpr_dynamic",
+    "trace_to_jaxpr_nounits",
+]
+
+DynamicJaxprTracer = JitTracer
+Val = Any
 
 # (trace, *args, **params) -> outputs, for a primitive that can compute some outputs from some inputs. The rule runs
 # under the parent trace: it binds the known part as usual, and records the rest with `trace.stage`.
@@ -105,7 +121,27 @@ def trace_to_jaxpr_nounits(
     constants, which are the residuals.
     """
     function = getattr(fun, "call_wrapped", fun)
-    return trace_partially(function, pvals, lambda n: [instantiate] * n if isinstance(instantiate, bool) else instantiate)
+    return trace_partially(
+        function, pvals, lambda n: [instantiate] * n if isinstance(instantiate, bool) else instantiate
+    )
+
+
+def trace_to_jaxpr_dynamic(
+    fun: Any,
+    in_avals: Sequence[Any],
+    *,
+    keep_inputs: Sequence[bool] | None = None,
+    lower: bool = False,
+    auto_dce: bool = False,
+) -> tuple[Jaxpr, list[Any], list[Any]]:
+    """Trace a flat function: its jaxpr, output types and constants. It gets the inputs flagged in `keep_inputs`."""
+    function = getattr(fun, "call_wrapped", fun)
+    kept = [True] * len(in_avals) if keep_inputs is None else keep_inputs
+    jaxpr, consts = trace_to_jaxpr(lambda *args: function(*select(kept, args)), in_avals)
+    if auto_dce:
+        jaxpr, used, _ = dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars), True)
+        consts = select(used, consts)
+    return jaxpr, [atom.aval for atom in jaxpr.outvars], consts
 
 
 @memoised
@@ -172,3 +208,33 @@ def dce_closed_jaxpr(
     """`dce_jaxpr` for a closed jaxpr. One with nothing to drop is returned as it is, and so keeps its memo."""
     smaller, used = dce_jaxpr(jaxpr.jaxpr, used_outputs, instantiate)
     return (jaxpr if smaller is jaxpr.jaxpr else ClosedJaxpr(smaller, jaxpr.consts)), used
+
+
+def dce_jaxpr_consts(
+    jaxpr: Jaxpr, used_outputs: Sequence[bool], instantiate: bool | Sequence[bool] = False
+) -> tuple[Jaxpr, list[bool], list[bool]]:
+    """`dce_jaxpr` that drops constants too: the smaller jaxpr, the constants it uses and the inputs it uses."""
+    smaller, used_inputs = dce_jaxpr(jaxpr, used_outputs, instantiate)
+    needed = {atom for eqn in smaller.eqns for atom in eqn.invars}.union(smaller.outvars)
+    used_consts = [var in needed for var in jaxpr.constvars]
+    return smaller.replace(constvars=select(used_consts, jaxpr.constvars)), used_consts, used_inputs
+
+
+def dce_call(used_outputs: Sequence[bool], eqn: JaxprEqn, parameter: str) -> tuple[list[bool], JaxprEqn | None]:
+    """The rule for an equation that passes its inputs to the jaxpr in `parameter`, and gives that one's outputs."""
+    called = eqn.params[parameter]
+    smaller, used = (dce_closed_jaxpr if type(called) is ClosedJaxpr else dce_jaxpr)(called, used_outputs)
+    if not any(used_outputs) and not eqn.effects:
+        return used, None
+    if smaller is called:
+        return used, eqn
+    invars, outvars = select(used, eqn.invars), select(used_outputs, eqn.outvars)
+    return used, eqn.replace(invars=invars, outvars=outvars, params=eqn.params | {parameter: smaller})
+
+
+def dce_jaxpr_call_rule(used_outputs: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """An entry of `dce_rules` for a primitive that calls the jaxpr, open or closed, in its `call_jaxpr`."""
+    return dce_call(used_outputs, eqn, "call_jaxpr")
+
+
+dce_jaxpr_closed_call_rule = dce_jaxpr_call_rule

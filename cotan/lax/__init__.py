@@ -33,6 +33,7 @@ from cotan.lax import (
     _slicing,
     _sort,
     _special,
+    _tokens,
     _while,
     _windows,
 )
@@ -67,6 +68,7 @@ from cotan.lax._shapes import *
 from cotan.lax._slicing import *
 from cotan.lax._sort import *
 from cotan.lax._special import *
+from cotan.lax._tokens import *
 from cotan.lax._while import *
 from cotan.lax._windows import *
 
@@ -102,6 +104,7 @@ __all__ += _shapes.__all__
 __all__ += _slicing.__all__
 __all__ += _sort.__all__
 __all__ += _special.__all__
+__all__ += _tokens.__all__
 __all__ += _while.__all__
 __all__ += _windows.__all__
 __getattr__ = lazy_attributes(__name__, ["linalg"])

@@ -44,7 +44,7 @@ def _windows(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) 
 
 
 def stray_indices(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Iterator[tuple[int, Any, Any]]:
-    """For each axis that a primitive indexes: the axis, whether any window leaves it, and where the first one starts."""
+    """For each indexed axis: the axis, whether any window leaves it, and where the first one starts."""
     for axis, starts, size in _windows(primitive, args, params):
         aval = typeof(starts)
         if not aval.size:

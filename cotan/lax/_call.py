@@ -107,11 +107,7 @@ class Jit(Builtin):
         return self.bind(*args, jaxpr=batched, **params), dims_out
 
     def dce(self, used_outputs: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
-        smaller, used = pe.dce_closed_jaxpr(eqn.params["jaxpr"], used_outputs)
-        if smaller is eqn.params["jaxpr"]:
-            return used, eqn
-        invars, outvars = select(used, eqn.invars), select(used_outputs, eqn.outvars)
-        return used, eqn.replace(invars=invars, outvars=outvars, params=eqn.params | {"jaxpr": smaller})
+        return pe.dce_call(used_outputs, eqn, "jaxpr")
 
 
 jit_p = Jit("jit")
@@ -163,6 +159,8 @@ def composite(function: F, *, compile_from: int | None = None) -> F:
         staging = state.trace.staging
         if (not staging and compile_from is None) or not all(x is None or is_array_like(x) for x in args):
             return function(*args, **static)
+        if settings.jax_debug_nans or settings.jax_debug_infs or settings.cotan_check_bounds:
+            return function(*args, **static)  # a shared trace would blame the line of its first caller
         # 1, 1.0 and True are equal as keys, but not as arguments.
         options = [(name, type(value), value) for name, value in static.items()]
         key = (settings.key, state.axes, *[None if x is None else typeof(x) for x in args], *options)

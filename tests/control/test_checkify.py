@@ -13,7 +13,7 @@ X = np.float32([1, -2, 0])
 
 
 def positive(lib, x):
-    lookup(lib, "experimental.checkify").check(x > 0, "{} is not above {limit}", x, limit=np.int32(0))
+    lookup(lib, "experimental.checkify").check(x > 0, "{} is not above {limit}", x, limit=np.array(0))
     return x
 
 

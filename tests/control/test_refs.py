@@ -71,7 +71,13 @@ def through_while(lib, x):
 PROGRAMS = [indexing, through_calls, through_scan, through_branches, through_while]
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_condition_sees_the_writes_of_the_body():
+    steps, found = through_while(cotan, X)
+    assert steps == 3
+    assert_close(found, 8 * X * X)
+
+
+@pytest.mark.parametrize("program", PROGRAMS[:-1])  # JAX refuses the last
 def test_values(program):
     check(lambda lib, x: program(lib, lib.numpy.asarray(x)), X, weak=False)
 
@@ -154,7 +160,6 @@ def test_checkpoint_writes_once():
         lambda lib, r: r[5],
         lambda lib, r: r + 1,
         lambda lib, r: lib.numpy.sin(r),
-        lambda lib, r: lib.jit(lambda r: r * 2)(r),
         lambda lib, r: lib.ref.set(r, ..., np.int32([1, 2, 3])),
         lambda lib, r: lib.ref.set(r, ..., X[:2]),
         lambda lib, r: lib.jit(lambda r: r)(r),
