@@ -2,6 +2,7 @@
 
 from cotan import _wiring as _wiring
 from cotan import lax, numpy
+from cotan._core import contexts as _contexts
 from cotan._core.array import Array, typeof
 from cotan._core.avals import ShapeDtypeStruct
 from cotan._core.config import (
@@ -19,7 +20,7 @@ from cotan._core.config import (
     numpy_rank_promotion,
     threefry_partitionable,
 )
-from cotan._core.contexts import checking_leaks, disable_jit, enable_custom_prng, legacy_prng_key
+from cotan._core.contexts import *
 from cotan._core.devices import (
     Device,
     default_backend,
@@ -34,7 +35,7 @@ from cotan._core.devices import (
 )
 from cotan._core.dtypes import float0
 from cotan._core.lazy import lazy_attributes as _lazy_attributes
-from cotan._core.placement import Shard, block_until_ready, copy_to_host_async, device_get, device_put
+from cotan._core.placement import Shard, block_until_ready, copy_to_host_async, device_get, device_put, live_arrays
 from cotan._core.trace import ensure_compile_time_eval
 
 __version__ = "0.1.0"
@@ -42,15 +43,17 @@ __version_info__ = tuple(map(int, __version__.split(".")))
 
 _SUBMODULES = (
     "ad_checkpoint api_util checkpoint_policies core custom_batching custom_derivatives debug dlpack dtypes errors "
-    "example_libraries experimental extend flatten_util image interpreters nn ops random ref scipy sharding stages "
-    "test_util tree tree_util typing"
+    "example_libraries experimental extend flatten_util image interpreters memory nn ops random ref scipy sharding "
+    "stages test_util tree tree_util typing"
 ).split()
 # The names that load on first use, under the module that defines them.
 _LAZY = {
     "_core.sharding": "NamedSharding P",
     "_transforms.autodiff": "grad jvp linear_transpose linearize value_and_grad vjp",
+    "_environment": "print_environment_info",
     "_transforms.custom": "closure_convert custom_gradient",
     "_transforms.jacobians": "hessian jacfwd jacobian jacrev",
+    "_transforms.passes": "fwd_and_bwd",
     "_transforms.remat": "checkpoint remat",
     "lax._callbacks": "effects_barrier pure_callback",
     "lax._custom_derivatives": "custom_jvp custom_vjp",
@@ -70,7 +73,6 @@ __all__ = [
     "Shard",
     "block_until_ready",
     "check_tracer_leaks",
-    "checking_leaks",
     "config",
     "copy_to_host_async",
     "debug_infs",
@@ -83,15 +85,13 @@ __all__ = [
     "device_get",
     "device_put",
     "devices",
-    "disable_jit",
     "enable_checks",
-    "enable_custom_prng",
     "enable_x64",
     "ensure_compile_time_eval",
     "explain_cache_misses",
     "float0",
     "lax",
-    "legacy_prng_key",
+    "live_arrays",
     "local_device_count",
     "local_devices",
     "log_compiles",
@@ -105,6 +105,7 @@ __all__ = [
     "typeof",
     *_HOMES,
 ]
+__all__ += _contexts.__all__
 
 
 def __dir__() -> list[str]:

@@ -1,9 +1,30 @@
 """Context managers that change how a block of user code is traced or run."""
 
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 
 from cotan._core import config
 from cotan._core.config import Option
+
+__all__ = [
+    "checking_leaks",
+    "debug_key_reuse",
+    "disable_jit",
+    "enable_custom_prng",
+    "legacy_prng_key",
+    "make_user_context",
+    "named_call",
+    "named_scope",
+    "softmax_custom_jvp",
+    "transfer_guard",
+    "transfer_guard_device_to_device",
+    "transfer_guard_device_to_host",
+    "transfer_guard_host_to_device",
+]
 
 enable_custom_prng = Option("jax_enable_custom_prng", False, "Make `random.PRNGKey` give typed keys.", traced=True)
 legacy_prng_key = Option(
@@ -13,9 +34,39 @@ legacy_prng_key = Option(
     traced=True,
     choices=("allow", "warn", "error"),
 )
+debug_key_reuse = Option("jax_debug_key_reuse", False, "Raise an error when a typed key is used twice.", traced=True)
 high_dynamic_range_gumbel = Option(
     "jax_high_dynamic_range_gumbel", False, "Make 'high' the default mode of `random.gumbel`.", traced=True
 )
+softmax_custom_jvp = Option(
+    "jax_softmax_custom_jvp", True, "Differentiate `nn.softmax` from its result alone, not step by step.", traced=True
+)
+
+
+def _transfer_guard(direction: str) -> Option:
+    return Option(
+        f"jax_transfer_guard_{direction}",
+        None,
+        f"What to do about a copy from {direction.replace('_', ' ')}. CPU devices share the host's memory, so make none.",
+        choices=(None, "allow", "log", "disallow", "log_explicit", "disallow_explicit"),
+    )
+
+
+transfer_guard_host_to_device = _transfer_guard("host_to_device")
+transfer_guard_device_to_device = _transfer_guard("device_to_device")
+transfer_guard_device_to_host = _transfer_guard("device_to_host")
+_user_context_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def transfer_guard(new_val: str) -> Iterator[None]:
+    """A context that sets the guards on copies between memories in all three directions."""
+    with (
+        transfer_guard_host_to_device(new_val),
+        transfer_guard_device_to_device(new_val),
+        transfer_guard_device_to_host(new_val),
+    ):
+        yield
 
 
 def disable_jit(disable: bool = True) -> AbstractContextManager[None]:
@@ -26,3 +77,33 @@ def disable_jit(disable: bool = True) -> AbstractContextManager[None]:
 def checking_leaks() -> AbstractContextManager[None]:
     """A context in which a tracer that outlives its transformation is an error."""
     return config.check_tracer_leaks(True)
+
+
+class _UserContext(Option):
+    def _checked(self, value: Any) -> Any:
+        hash(value)  # It becomes part of the key of every cache of traces.
+        return value
+
+
+def make_user_context(default_value: Hashable = None) -> Option:
+    """A setting of your own: `with context(x)` sets `context.value`, and `jit` traces again for each new value."""
+    return _UserContext(f"user_context_{next(_user_context_numbers)}", default_value, "A user's setting.", traced=True)
+
+
+@contextlib.contextmanager
+def named_scope(name: str) -> Iterator[None]:
+    """Label a block of operations for the reader. The label changes no result, and programs do not record it."""
+    if not isinstance(name, str):
+        raise TypeError(f"named_scope name argument must be a string, got {name!r}.")
+    yield
+
+
+def named_call(fun: Callable[..., Any], *, name: str | None = None) -> Callable[..., Any]:
+    """`fun`, run in a `named_scope`, by default of its own name."""
+
+    @functools.wraps(fun)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with named_scope(fun.__name__ if name is None else name):
+            return fun(*args, **kwargs)
+
+    return call

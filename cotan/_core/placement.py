@@ -1,11 +1,13 @@
 """Moving arrays to and from devices, waiting for them, and the attributes that say where they are."""
 
+import enum
+import gc
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cotan._core.array import ArrayImpl, to_array
-from cotan._core.devices import Device, current_device
+from cotan._core.devices import Device, current_device, devices
 from cotan._core.sharding import NamedSharding, Sharding, SingleDeviceSharding
 from cotan._core.source import with_user_line
 from cotan._core.tree import broadcast_prefix, tree_flatten, tree_leaves, tree_map
@@ -19,6 +21,20 @@ class Shard(NamedTuple):
     index: tuple[slice, ...]  # type: ignore[assignment]
     replica_id: int
     data: ArrayImpl
+
+
+class Space(enum.Enum):
+    """The memories that an array can be in. On a CPU they are all one."""
+
+    Device = enum.auto()
+    Host = enum.auto()
+    Any = enum.auto()
+
+
+def live_arrays(platform: str | None = None) -> list[ArrayImpl]:
+    """Every array that exists and has not been deleted. It searches the whole heap, so it is for debugging."""
+    devices(platform)
+    return [x for x in gc.get_objects() if type(x) is ArrayImpl and not x.is_deleted()]
 
 
 def block_until_ready(x: PyTree) -> PyTree:
@@ -38,11 +54,9 @@ def copy_to_host_async(x: PyTree) -> PyTree:
 
 
 def _to_host(x: Any) -> Any:
-    if not hasattr(x, "__array__") or isinstance(x, np.generic):
-        return x
     if isinstance(x, ArrayImpl) and x.aval.kind == "x":
         return x.block_until_ready()
-    return x if isinstance(x, np.ndarray) else np.asarray(x) if hasattr(type(x), "__array__") else x
+    return np.asarray(x) if hasattr(type(x), "__array__") and not isinstance(x, (np.ndarray, np.generic)) else x
 
 
 def device_get(x: PyTree) -> PyTree:
@@ -51,6 +65,8 @@ def device_get(x: PyTree) -> PyTree:
 
 
 def _put(x: Any, place: Any, may_alias: bool | None) -> Any:
+    if isinstance(place, Space):
+        place = None
     if place is not None and not isinstance(place, (Device, Sharding)):
         raise ValueError(with_user_line(f"device_put takes a Device, a Sharding or None as the place, got {place!r}."))
     array = to_array(x)

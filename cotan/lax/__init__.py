@@ -22,6 +22,7 @@ from cotan.lax import (
     _implicit,
     _logic,
     _loops,
+    _placement,
     _precision,
     _reduce_window,
     _reductions,
@@ -57,6 +58,7 @@ from cotan.lax._grouped_dot import *
 from cotan.lax._implicit import *
 from cotan.lax._logic import *
 from cotan.lax._loops import *
+from cotan.lax._placement import *
 from cotan.lax._precision import *
 from cotan.lax._reduce_window import *
 from cotan.lax._reductions import *
@@ -93,6 +95,7 @@ __all__ += _grouped_dot.__all__
 __all__ += _implicit.__all__
 __all__ += _logic.__all__
 __all__ += _loops.__all__
+__all__ += _placement.__all__
 __all__ += _precision.__all__
 __all__ += _reduce_window.__all__
 __all__ += _reductions.__all__

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,18 +11,20 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import Array, scalar, scalar_like, typeof
 from cotan._core.avals import ShapedArray, canonicalize_shape
+from cotan._core.primitive import Effect
 from cotan._core.sharding import check_unsplit
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape, ShapeLike
 from cotan.interpreters import batching
-from cotan.lax._arithmetic import add, mul
+from cotan.lax._arithmetic import add, mul, rem, sub
 from cotan.lax._builtin import Builtin
 from cotan.lax._convert import bitcast_convert_type_p, convert
-from cotan.lax._logic import bitwise_xor, lt
+from cotan.lax._logic import bitwise_xor, lt, select_n_p, shift_right_logical
+from cotan.lax._opaque import host_call_p
 from cotan.lax._shapes import broadcast, reshape
 from cotan.lax._slicing import concatenate, index_in_dim, slice_in_dim
 from cotan.lax._threefry import join_words, positions, split_words, threefry2x32_p, threefry_p
 
-__all__ = ["RandomAlgorithm", "rng_bit_generator", "rng_bit_generator_p"]
+__all__ = ["RandomAlgorithm", "rng_bit_generator", "rng_bit_generator_p", "rng_uniform", "rng_uniform_p"]
 
 
 class RandomAlgorithm(enum.IntEnum):
@@ -123,3 +126,42 @@ def rng_bit_generator(
         key, shape=canonicalize_shape(shape), dtype=dtype, algorithm=RandomAlgorithm(algorithm), out_sharding=None
     )
     return state, bits
+
+
+_DRAWS_ENTROPY = frozenset({Effect()})  # so that two draws are never merged
+
+
+def _entropy() -> list[np.ndarray]:
+    return [np.array(word) for word in np.frombuffer(os.urandom(8), np.uint32)]
+
+
+class RngUniform(Builtin):
+    """Uniform samples under a key that comes from the operating system at every run."""
+
+    def abstract(self, a: Any, b: Any, *, shape: Shape) -> ShapedArray:
+        if a.dtype != b.dtype or a.shape or b.shape or a.kind not in "iuf":
+            raise ValueError(f"The bounds of rng_uniform must be real scalars of one dtype, got {a} and {b}.")
+        return ShapedArray(shape, a.dtype, a.weak_type and b.weak_type)
+
+    def effects(self, *avals: Any, shape: Shape) -> frozenset[Any]:
+        return _DRAWS_ENTROPY
+
+    def expand(self, a: Array, b: Array, *, shape: Shape) -> Array:
+        out, word = self.abstract(typeof(a), typeof(b), shape=shape), ShapedArray((), dtypes.uint32)
+        key = host_call_p.bind(function=_entropy, result_avals=(word, word), call_effects=_DRAWS_ENTROPY)
+        bits = threefry_p.bind(*key, *split_words(positions(shape, dtypes.uint64)), output="low_first")
+        if out.kind != "f":
+            low, high = convert(a, dtypes.uint64), convert(b, dtypes.uint64)
+            return convert(add(low, rem(bits, sub(high, low))), out.dtype, out.weak_type)
+        low, high = convert(a, dtypes.float64), convert(b, dtypes.float64)
+        steps = convert(shift_right_logical(bits, scalar_like(bits, 11)), dtypes.float64)
+        x = convert(add(low, mul(mul(steps, scalar_like(low, 2.0**-53)), sub(high, low))), out.dtype, out.weak_type)
+        return select_n_p.bind(lt(x, b), a, x)  # Rounding can reach the upper bound.
+
+
+rng_uniform_p = RngUniform("rng_uniform")
+
+
+def rng_uniform(a: ArrayLike, b: ArrayLike, shape: ShapeLike) -> Array:
+    """Samples from [a, b) that differ at every run and cannot be reproduced. Prefer `cotan.random`."""
+    return rng_uniform_p.bind(a, b, shape=canonicalize_shape(shape))

@@ -29,6 +29,7 @@ from cotan.nn._activations import (
 )
 from cotan.nn._attention import dot_product_attention
 from cotan.nn._features import one_hot, standardize
+from cotan.nn._scaled import get_scaled_dot_general_config, scaled_dot_general, scaled_matmul
 from cotan.nn._softmax import log_softmax, logmeanexp, logsumexp, softmax
 from cotan.numpy import tanh
 
@@ -37,6 +38,7 @@ __all__ = [
     "dot_product_attention",
     "elu",
     "gelu",
+    "get_scaled_dot_general_config",
     "glu",
     "hard_sigmoid",
     "hard_silu",
@@ -53,6 +55,8 @@ __all__ = [
     "one_hot",
     "relu",
     "relu6",
+    "scaled_dot_general",
+    "scaled_matmul",
     "selu",
     "sigmoid",
     "silu",

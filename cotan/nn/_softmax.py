@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core.array import Array
+from cotan._core.config import settings
 from cotan._core.typing import ArrayLike
 from cotan.lax._call import composite
 from cotan.lax._custom_derivatives import custom_jvp
@@ -57,7 +58,7 @@ def _softmax_jvp(axis: Axis, primals: Any, tangents: Any) -> tuple[Array, Array]
 
 @composite
 def _softmax(x: Array, where: Array | None, *, axis: Axis) -> Array:
-    return _softmax_with_rule(x, where, axis)
+    return (_softmax_with_rule if settings.jax_softmax_custom_jvp else _masked_probabilities)(x, where, axis)
 
 
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:

@@ -20,6 +20,7 @@ from cotan.random._basic import normal, rademacher, uniform
 from cotan.random._continuous import exponential
 from cotan.random._keys import one_key, split
 from cotan.random._primitives import random_split_p
+from cotan.random._reuse import consuming
 
 
 def _marsaglia_tsang(key: Array, a: Array, log_space: bool) -> Array:
@@ -86,6 +87,7 @@ class RandomGamma(Builtin):
 random_gamma_p = RandomGamma("random_gamma")
 
 
+@consuming
 def _draw(key: Array, a: Array, shape: Shape, log_space: bool) -> Array:
     return random_gamma_p.bind(key, spread(a, shape), log_space=log_space)
 

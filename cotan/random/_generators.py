@@ -116,9 +116,10 @@ class Generator:
     def fold_into_keys(self, keys: Array, data: Array) -> Array:
         shape = np.broadcast_shapes(keys.shape, data.shape)
         fold_in = self.fold_in
-        for _ in shape:
-            fold_in = vmap(fold_in, in_axes=(0 if keys.ndim else None, 0 if data.ndim else None))
-        keys, data = (lax.broadcast_in_dim(x, shape, tuple(range(x.ndim))) if x.ndim else x for x in (keys, data))
+        operands = [lax.broadcast_to_rank(x, len(shape)) for x in (keys, data)]
+        for axis, size in reversed(list(enumerate(shape))):
+            fold_in = vmap(fold_in, in_axes=tuple(0 if x.shape[axis] == size else None for x in operands))
+        keys, data = (lax.squeeze(x, [i for i, size in enumerate(shape) if x.shape[i] != size]) for x in operands)
         return self.pack(fold_in(self.unpack(keys), data))
 
     def draw_bits(self, keys: Array, width: int, shape: Shape) -> Array:

@@ -15,6 +15,7 @@ from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike, ShapeLike
 from cotan.random._generators import Generator, KeyDType, generators
 from cotan.random._primitives import random_fold_in_p, random_seed_p, random_split_p, random_unwrap_p, random_wrap_p
+from cotan.random._reuse import consuming
 
 
 def find_generator(impl: Any, dtype: Any = None) -> Generator:
@@ -101,10 +102,13 @@ def _like(original: Any, keys: Array) -> Array:
     return keys if is_typed(original) else random_unwrap_p.bind(keys)
 
 
+_split = consuming(random_split_p.bind)
+
+
 def split(key: ArrayLike, num: int | ShapeLike = 2) -> Array:
     """An array of new, independent keys. `num` is how many, or their shape."""
     shape = canonicalize_shape(num if isinstance(num, (tuple, list)) else (num,))
-    return _like(key, random_split_p.bind(one_key("split", key), shape=shape))
+    return _like(key, _split(one_key("split", key), shape=shape))
 
 
 def fold_in(key: ArrayLike, data: ArrayLike) -> Array:

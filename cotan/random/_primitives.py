@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from cotan import lax
 from cotan._core import dtypes
-from cotan._core.array import Array, ArrayImpl, to_array, typeof
+from cotan._core.array import Array, ArrayImpl, to_array
 from cotan._core.avals import ShapedArray
 from cotan._core.config import settings
 from cotan._core.typing import Shape
 from cotan.interpreters import batching
 from cotan.lax._builtin import Builtin
+from cotan.lax._elementwise import align_batches, broadcast_shape
 from cotan.lax._threefry import encrypt_counters
 from cotan.random._generators import UNSIGNED, Generator, KeyDType, threefry
 
@@ -109,12 +109,10 @@ class RandomBits(_OnLeadingAxes):
 
 
 class RandomFoldIn(Builtin):
-    """Keys and data have one shape, or one of them is a scalar."""
+    """Keys and data broadcast, as the operands of `add` do."""
 
     def abstract(self, keys: Any, data: Any) -> ShapedArray:
-        if keys.shape and data.shape and keys.shape != data.shape:
-            raise TypeError(f"random_fold_in got keys of shape {keys.shape} and data of shape {data.shape}.")
-        return ShapedArray(keys.shape or data.shape, _generator(keys).dtype)
+        return ShapedArray(broadcast_shape(self.name, (keys, data)), _generator(keys).dtype)
 
     def evaluate(self, keys: ArrayImpl, data: ArrayImpl) -> Array:
         if keys.dtype is not threefry.dtype or keys.shape or data.shape or data.dtype != dtypes.uint32:
@@ -125,15 +123,8 @@ class RandomFoldIn(Builtin):
         return _generator(keys).fold_into_keys(keys, to_array(data))
 
     def batch(self, args: Sequence[Any], dims: Sequence[int | None]) -> tuple[Array, int]:
-        each = [typeof(x).shape if dim is None else x.shape[:dim] + x.shape[dim + 1 :] for x, dim in zip(args, dims)]
-        shape = (batching.batch_size(args, dims), *(each[0] or each[1]))
-
-        def aligned(x: Array, dim: int | None, own: Shape) -> Array:
-            if dim is None:
-                return lax.broadcast(x, shape[:1]) if own else x
-            return batching.moveaxis(x, dim, 0) if own else lax.broadcast_in_dim(x, shape, (0,))
-
-        return self.bind(*map(aligned, args, dims, each)), 0
+        aligned, dim = align_batches(args, dims)
+        return self.bind(*aligned), dim
 
 
 random_seed_p = RandomSeed("random_seed")
