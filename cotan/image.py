@@ -1,7 +1,6 @@
 """Resampling images. Pixel `i` covers the interval from `i` to `i + 1`, so its centre is at `i + 0.5`."""
 
 import enum
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,6 +51,15 @@ def _cubic(distance: Array, slope: float) -> Array:
     return jnp.where(distance < 1, near, jnp.where(distance < 2, far, 0))
 
 
+def _cubic_with_edges_repeated(centres: Array, pixels: Array) -> Array:
+    """PyTorch's weights. An edge pixel also gets those of the places beyond it."""
+    weights = _cubic(abs(centres - pixels), -0.75)
+    for edge, outwards in (0.5, -1), (len(pixels) - 0.5, 1):
+        beyond = sum(_cubic(abs(centres - (edge + step * outwards)), -0.75) for step in (1, 2, 3))
+        weights += jnp.where(pixels == edge, beyond, 0)
+    return weights
+
+
 def _kernel(method: ResizeMethod, distance: Array) -> Array:
     if method is ResizeMethod.LINEAR:
         return jnp.maximum(1 - distance, 0)
@@ -66,18 +74,14 @@ def _weights(size: int, count: int, scale: Any, shift: Any, method: ResizeMethod
     footprint = 1 / scale
     centres = ((lax.iota(dtype, count) + 0.5 - shift) * footprint)[None]
     pixels = lax.iota(dtype, size)[:, None] + 0.5
+    if method is ResizeMethod.CUBIC_PYTORCH and not antialias:
+        return _cubic_with_edges_repeated(jnp.clip(centres, -1.5, size + 1.5), pixels)
     distance = abs(centres - pixels)
     if method is ResizeMethod.AREA:
         reach = abs(footprint) / 2
         weights = jnp.maximum(
             jnp.minimum(centres + reach, pixels + 0.5) - jnp.maximum(centres - reach, pixels - 0.5), 0
         )
-    elif method is ResizeMethod.CUBIC_PYTORCH and not antialias:
-        # The edge pixels repeat outwards, so they also get the weights of the two places beyond them.
-        weights = _cubic(distance, -0.75)
-        for edge, outwards in (0.5, -1), (size - 0.5, 1):
-            beyond = sum(_cubic(abs(centres - (edge + step * outwards)), -0.75) for step in (1, 2))
-            weights += jnp.where(pixels == edge, beyond, 0)
     else:
         weights = _kernel(method, distance / jnp.maximum(footprint, 1) if antialias else distance)
     total = weights.sum(0, keepdims=True)
@@ -91,7 +95,8 @@ def _resampled(
     """Resample each axis of `maps` by its (scale, shift). Those that shrink most go first, which leaves least work."""
     wide = dtypes.float64 if dtypes.to_real(x.dtype) == dtypes.float64 else dtypes.float32
     for axis in sorted(maps, key=lambda axis: shape[axis] / max(x.shape[axis], 1)):
-        weights = _weights(x.shape[axis], shape[axis], *maps[axis], method, antialias, wide).astype(x.dtype)
+        scale, shift = maps[axis]
+        weights = _weights(x.shape[axis], shape[axis], scale, shift, method, antialias, wide).astype(x.dtype)
         x = jnp.moveaxis(lax.dot_general(x, weights, (((axis,), (0,)), ((), ())), precision), -1, axis)
     return x
 
@@ -116,10 +121,10 @@ def resize(
     x = as_array("resize", image)
     shape, method = _arguments(x, shape, method)
     changed = {axis: (size, count) for axis, (size, count) in enumerate(zip(x.shape, shape)) if size != count}
-    if not x.size and math.prod(shape):
+    if not x.size and all(shape):
         raise ValueError(with_user_line(f"An empty image of shape {x.shape} cannot be resized to {shape}."))
     x = x if method is ResizeMethod.NEAREST else to_inexact_array("resize", x)
-    if not math.prod(shape):
+    if not all(shape):
         return lax.full_like(x, 0, shape=shape)
     if method is not ResizeMethod.NEAREST:
         maps = {axis: (count / size, 0.0) for axis, (size, count) in changed.items()}

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cotan._core.avals import ShapedArray
+from cotan._core.config import settings
 from cotan._core.source import with_user_line
+from cotan._core.trace import eval_trace, state
 from cotan._core.typing import Shape
+from cotan.lax._builtin import Builtin
 
 __all__ = ["GatherDimensionNumbers", "GatherScatterMode", "ScatterDimensionNumbers"]
 
@@ -70,6 +73,18 @@ _MODES = {
     "promise_in_bounds": PROMISE_IN_BOUNDS,
     "one_hot": ONE_HOT,
 }
+
+
+class Indexing(Builtin):
+    """A primitive that takes indices, which the option `cotan_check_bounds` has checked."""
+
+    def bind(self, *args: Any, **params: Any) -> Any:
+        if settings.cotan_check_bounds:
+            from cotan.lax._bounds import check_direct_call  # it is built on these primitives
+
+            check_direct_call(self, args, params)
+        trace = state.trace  # `Primitive.bind` is written out, since passing the keywords on would double its cost
+        return self.run(args, params) if trace is eval_trace else trace.process_primitive(self, args, params)
 
 
 def canonical_numbers(numbers: Any, kind: Any) -> Any:

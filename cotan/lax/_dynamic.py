@@ -10,12 +10,12 @@ from cotan._core import dtypes
 from cotan._core.array import Array, ArrayImpl, scalar, scalar_like, typeof
 from cotan._core.avals import ShapedArray, canonicalize_axis, canonicalize_shape
 from cotan._core.source import with_user_line
-from cotan._core.trace import Tracer, concrete_numpy
+from cotan._core.trace import Tracer
 from cotan._core.typing import ArrayLike, Shape
 from cotan.interpreters import ad, batching
 from cotan.lax import _arithmetic, _creation, _logic, _shapes, _slicing
-from cotan.lax._addressing import CLIP, GatherDimensionNumbers, ScatterDimensionNumbers
-from cotan.lax._builtin import Builtin, aval_of
+from cotan.lax._addressing import CLIP, GatherDimensionNumbers, Indexing, ScatterDimensionNumbers
+from cotan.lax._builtin import aval_of
 from cotan.lax._gather import gather
 from cotan.lax._scatter import scatter
 from cotan.lax._typed import cast, index_dtype
@@ -73,7 +73,7 @@ def _moving_axes(shape: Shape, sizes: Shape) -> tuple[int, ...]:
     return tuple(axis for axis, (limit, size) in enumerate(zip(shape, sizes)) if size != limit)
 
 
-class DynamicSlice(Builtin):
+class DynamicSlice(Indexing):
     """`operand[start : start + size]` along every axis."""
 
     def abstract(self, operand: ShapedArray, *starts: ShapedArray, slice_sizes: Shape) -> ShapedArray:
@@ -109,7 +109,7 @@ class DynamicSlice(Builtin):
         return gather(operand, indices, numbers, sizes, mode=CLIP, unique_indices=True), 0
 
 
-class DynamicUpdateSlice(Builtin):
+class DynamicUpdateSlice(Indexing):
     """The operand with `update` written at `starts`."""
 
     def abstract(self, operand: ShapedArray, update: ShapedArray, *starts: ShapedArray) -> ShapedArray:
@@ -180,13 +180,13 @@ def _start(start: Any, limit: int, wrap: bool) -> Any:
             start = cast(start, dtypes.int32) if aval.dtype.itemsize < 4 else start
             from_end = _arithmetic.add(start, scalar_like(start, limit))
             return _logic.select(_logic.lt(start, scalar_like(start, 0)), from_end, start)
-        value = int(concrete_numpy(start))  # type: ignore[arg-type]
-        start = value if wrap else max(value, 0)
-    if start < 0:
-        if not wrap:
-            raise ValueError(with_user_line(f"The start {start} is negative, but allow_negative_indices is False."))
+        start = int(start)
+    elif start < 0 and not wrap:
+        raise ValueError(with_user_line(f"The start {start} is negative, but allow_negative_indices is False."))
+    if start < 0 and wrap:
         start += limit
-    return ZERO if start <= 0 else scalar(min(start, limit), ShapedArray((), index_dtype(limit)))
+    reach = max(limit, 2**31 - 1)  # A start beyond this is clipped anyway, and need not fit in an index.
+    return scalar(max(-reach, min(start, reach)), ShapedArray((), index_dtype(limit))) if start else ZERO
 
 
 def _starts(shape: Shape, start_indices: Any, wrap: bool | Sequence[bool]) -> list[Any]:

@@ -20,13 +20,12 @@ from cotan.lax._addressing import (
     GatherScatterMode,
     ScatterDimensionNumbers,
 )
-from cotan.lax._builtin import Builtin
 from cotan.lax._typed import cast
 
 __all__ = ["gather", "gather_p", "index_take"]
 
 
-class Gather(Builtin):
+class Gather(_addressing.Indexing):
     """Windows of size `slice_sizes`. `fill_value` is a Python number in mode FILL_OR_DROP, and otherwise None."""
 
     def abstract(

@@ -143,7 +143,7 @@ def ragged_dot(
     group_offset: ArrayLike | None = None,
     out_sharding: Any = None,
 ) -> Array:
-    """Multiply the first `group_sizes[0]` rows of `lhs` by `rhs[0]`, the next `group_sizes[1]` by `rhs[1]`, and so on."""
+    """Multiply consecutive groups of rows of `lhs`, whose sizes may be traced, each by its own matrix of `rhs`."""
     numbers = RaggedDotDimensionNumbers(_ROWS_BY_EXPERT, (0,), (0,))
     return ragged_dot_general(lhs, rhs, group_sizes, numbers, precision, preferred_element_type, group_offset)
 

@@ -20,7 +20,7 @@ from cotan._core.typing import ArrayLike, Shape
 from cotan.interpreters import ad, batching
 from cotan.lax import _addressing, _arithmetic, _creation, _logic, _shapes, _slicing
 from cotan.lax._addressing import CLIP, FILL_OR_DROP, GatherScatterMode, ScatterDimensionNumbers
-from cotan.lax._builtin import Builtin, aval_of
+from cotan.lax._builtin import aval_of
 from cotan.lax._gather import gather
 from cotan.lax._typed import cast, index_dtype, positions_like, run_on_numpy, zero_unless
 
@@ -85,7 +85,7 @@ def one_by_one(
     return _shapes.reshape(_slicing.slice(flat, (0,), (aval.size,)), aval.shape)
 
 
-class _Scatter(Builtin):
+class _Scatter(_addressing.Indexing):
     """The rules that all scatters share. Only `scatter_apply` sets the parameter `update_jaxpr`."""
 
     ufunc: Any = None

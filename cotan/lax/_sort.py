@@ -53,6 +53,10 @@ class Sort(Builtin):
         return list(avals)
 
     def reference(self, *arrays: np.ndarray, dimension: int, is_stable: bool, num_keys: int) -> list[np.ndarray]:
+        x = arrays[0]
+        # NumPy's unstable sort is far quicker, and only NaNs and the two zeros could tell the difference.
+        if len(arrays) == 1 and (x.dtype.kind in "iu" or (x.dtype.kind == "f" and (np.abs(x) > 0).all())):
+            return [np.sort(x, dimension)]
         keys = [part for x in arrays[:num_keys] for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
         order = np.lexsort([comparable(key) for key in reversed(keys)], dimension)
         return [x[order] if x.ndim == 1 else np.take_along_axis(x, order, dimension) for x in arrays]

@@ -233,7 +233,7 @@ def setxor1d(
     size: int | None = None,
     fill_value: ArrayLike | None = None,
 ) -> Array:
-    """The distinct elements that are in exactly one of the arrays, in order. See `unique` for `size` and `fill_value`."""
+    """The distinct elements that are in just one of the arrays, in order. See `unique` for `size` and `fill_value`."""
     a, b = map(sort, _vectors("setxor1d", ar1, ar2))
     alone = [_run_starts(x) & isin(x, other, invert=True) for x, other in ((a, b), (b, a))]
     values, kept = lax.sort_key_val(jnp.concatenate([a, b]), jnp.concatenate(alone))

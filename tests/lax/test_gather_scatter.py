@@ -167,3 +167,16 @@ def test_a_narrow_negative_start_counts_from_the_end_of_a_long_axis():
 )
 def test_errors(function):
     check_error(function, sample((4, 3)), np.zeros((2, 1), np.int32))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, cotan.jit])
+def test_check_bounds_refuses_a_stray_start(transform):
+    previous = cotan.config.cotan_check_bounds
+    cotan.config.update("cotan_check_bounds", True)
+    try:
+        window = transform(lambda x, i: lax.dynamic_slice(x, (i,), (2,)))
+        assert np.asarray(window(np.arange(4), 2)).tolist() == [2, 3]
+        with pytest.raises(IndexError, match="index 3 is out of bounds"):
+            window(np.arange(4), 3)
+    finally:
+        cotan.config.update("cotan_check_bounds", previous)
