@@ -75,6 +75,11 @@ def _function(name: str, compute: Rule, formula: Rule, complex_formula: Rule | N
     return Elementwise(name, kinds, compute, derivative, formula=formula, complex_formula=complex_formula)
 
 
+def _expm1(x: np.ndarray) -> np.ndarray:
+    # NumPy's complex version overflows early.
+    return np.where(x.real > 1, np.exp(x) - 1, np.expm1(x)) if x.dtype.kind == "c" else np.expm1(x)
+
+
 def _log1p(x: np.ndarray) -> np.ndarray:
     # NumPy's complex version adds 1 first, which loses small arguments.
     return from_scipy("log1p")(x) if x.dtype.kind == "c" else np.log1p(x)
@@ -96,7 +101,7 @@ def _asin_slope(x: Term) -> Term:
 
 exp_p = _function("exp", np.exp, _exponential.exp, _complex.exp, lambda t, out, x: t * out)
 exp2_p = _function("exp2", np.exp2, _exponential.exp2, _complex.exp2, lambda t, out, x: t * (out * math.log(2)))
-expm1_p = _function("expm1", np.expm1, _exponential.expm1, _complex.expm1, lambda t, out, x: t * F.exp(x))
+expm1_p = _function("expm1", _expm1, _exponential.expm1, _complex.expm1, lambda t, out, x: t * F.exp(x))
 log_p = _function("log", np.log, _exponential.log, _complex.log, lambda t, out, x: t / x)
 log1p_p = _function("log1p", _log1p, _exponential.log1p, _complex.log1p, lambda t, out, x: t / (x + 1))
 logistic_p = _function(
@@ -115,7 +120,7 @@ atan_p = _function("atan", np.arctan, _circular.atan, _complex.atan, lambda t, o
 sinh_p = _function("sinh", np.sinh, _exponential.sinh, _complex.sinh, lambda t, out, x: t * F.cosh(x))
 cosh_p = _function("cosh", np.cosh, _exponential.cosh, _complex.cosh, lambda t, out, x: t * F.sinh(x))
 tanh_p = _function("tanh", np.tanh, _exponential.tanh, _complex.tanh, lambda t, out, x: t * ((1 + out) * (1 - out)))
-asinh_p = _function("asinh", np.arcsinh, _exponential.asinh, _complex.asinh, lambda t, out, x: t / F.cosh(out))
+asinh_p = _function("asinh", np.arcsinh, _exponential.asinh, _complex.asinh, lambda t, out, x: t * F.rsqrt(x * x + 1))
 acosh_p = _function(
     "acosh", np.arccosh, _exponential.acosh, _complex.acosh, lambda t, out, x: t * (F.rsqrt(x - 1) * F.rsqrt(x + 1))
 )
@@ -128,10 +133,10 @@ erfc_p = _function(
 )
 erf_inv_p = _function(
     "erf_inv",
-    from_scipy("erfinv"),
+    _error_function.erf_inv_reference,
     _error_function.erf_inv,
     None,
-    lambda t, out, x: t * (F.exp(out * out) / _ERF_SLOPE),
+    lambda t, out, x: t * (F.exp(out * out) * (1 / _ERF_SLOPE)),
 )
 atan2_p = Elementwise(
     "atan2",

@@ -1,6 +1,9 @@
 """The error function, its complement and its inverse for float32 and float64, without branches."""
 
 import math
+from collections.abc import Sequence
+
+import numpy as np
 
 from cotan.lax import _coefficients as C
 from cotan.lax import _exponential
@@ -58,6 +61,23 @@ def erf_inv(x: Term) -> Term:
     # The signs of the odd coefficients absorb that of w = -log(gap).
     mirrored = [[c * (-1) ** k for k, c in enumerate(side)] for side in C.ERF_INV[False]]
     return x * _inverse_edges(gap, rational(_exponential.log_normal(gap), mirrored))
+
+
+def _numpy_rational(x: np.ndarray, coefficients: Sequence[Sequence[float]]) -> np.ndarray:
+    top, bottom = (np.polyval(side[::-1], x) for side in coefficients)
+    return top / bottom
+
+
+def erf_inv_reference(x: np.ndarray) -> np.ndarray:
+    """`erf_inv` in NumPy. Normal samples need it, and importing SciPy would double a short program's time."""
+    double = x.dtype == np.float64
+    x = x.astype(np.float64)
+    gap = 1 - np.abs(x)
+    result = x * _numpy_rational(-np.log(gap * (2 - gap)), C.ERF_INV[double])
+    if np.any(outer := gap < (_MIDDLE_LIMIT if double else 1e-7)):
+        tail = _numpy_rational(np.sqrt(-np.log(gap)) - 2.5, C.ERF_INV_TAIL[double])
+        result = np.where(outer, np.copysign(np.where(gap == 0, np.inf, tail), x), result)
+    return result
 
 
 def erfcx_positive(x: Term) -> Term:

@@ -1,8 +1,12 @@
 """`Wide`, the base of special functions that compute in double precision, often with a loop."""
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from cotan._core import dtypes
 from cotan._core.array import typeof
@@ -51,7 +55,7 @@ def differentiate(formula: Rule, position: int) -> Rule:
 
 
 class Wide(Elementwise):
-    """A function whose formula is given float64 or complex128 operands of one shape.
+    """A function whose formula is given float64 or complex128 operands of one shape. NaN in any gives NaN.
 
     Without `compute`, eager calls compile the formula. An operand without a derivative rule gets one from `smooth`, or
     else from the formula. That derivative is again a primitive, so reverse mode works to any order despite the loops.
@@ -75,6 +79,10 @@ class Wide(Elementwise):
         rules = [rule or functools.partial(self._by_partial, position) for position, rule in enumerate(derivatives)]
         super().__init__(name, [kinds] * len(rules), compute, *rules, formula=formula)  # type: ignore[arg-type]
 
+    def reference(self, *values: np.ndarray, accuracy: Any = None, **params: Any) -> Any:
+        undefined = functools.reduce(operator.or_, [x != x for x in values])
+        return np.where(undefined, np.nan, super().reference(*values))
+
     def _partial(self, position: int) -> "Wide":
         formula, unknown = differentiate(self.smooth, position), [None] * len(self.kinds)
         return Wide(
@@ -88,5 +96,6 @@ class Wide(Elementwise):
         avals = [typeof(x) for x in args]
         shape, wide = broadcast_shape(self.name, avals), dtypes.complex128 if avals[0].kind == "c" else dtypes.float64
         formula: Any = self.formula
-        out = formula(*[Term(broadcast_to(x, shape)).astype(wide) for x in args])
+        terms = [Term(broadcast_to(x, shape)).astype(wide) for x in args]
+        out = where(functools.reduce(operator.or_, [x != x for x in terms]), math.nan, formula(*terms))
         return broadcast_to(out.astype(avals[0].dtype).value, shape)
