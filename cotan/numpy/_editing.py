@@ -68,7 +68,7 @@ def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None)
     index = jnp.arange(*obj.indices(size)) if isinstance(obj, slice) else asarray(obj)
     if index.ndim > 1 or (index.size and index.aval.kind not in "iu"):
         raise ValueError(with_user_line(f"insert needs an integer, a vector of them, or a slice; got {index.aval}."))
-    values = lax.broadcast_to_rank(convert(as_array("insert", values), x.dtype), x.ndim)
+    values = lax.broadcast_to_rank(convert(as_array("insert", values), x.dtype, x.weak_type), x.ndim)
     values = values if index.ndim else moveaxis(values, 0, axis)
     index = jnp.clip(positions(ravel(index if index.size else index.astype(int)), size, True), 0, size)
     # Each new element also moves along by one for every new element that goes before it.
@@ -77,7 +77,7 @@ def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None)
     else:
         targets = index.at[jnp.argsort(index, stable=True)].add(lax.iota(index.dtype, len(index)))
     total, before = size + len(targets), (slice(None),) * axis
-    out = lax.full(replaced(x.shape, axis, total), 0, x.dtype)
+    out = lax.full_like(x, 0, shape=replaced(x.shape, axis, total))
     return out.at[(*before, targets)].set(values).at[(*before, _unused_positions(targets, total))].set(x)
 
 

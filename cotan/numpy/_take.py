@@ -148,7 +148,8 @@ def choose(a: ArrayLike, choices: Sequence[ArrayLike], out: None = None, mode: s
     elif mode != "clip":
         raise ValueError(with_user_line(f"Invalid mode {mode!r} for choose. Use 'raise', 'clip' or 'wrap'."))
     index, *options = jnp.broadcast_arrays(index, *options)
-    return take_along_axis(lax.stack(options), index[None], 0, "clip", wrap_negative_indices=False)[0]
+    stacked = convert(lax.stack(options), options[0].dtype)
+    return take_along_axis(stacked, index[None], 0, "clip", wrap_negative_indices=False)[0]
 
 
 def compress(
@@ -176,7 +177,7 @@ def compress(
         raise ValueError(with_user_line(f"size must be between 0 and the length of the axis, {len(x)}; got {size}."))
     mask, x = convert(mask[: len(x)], dtypes.bool_), x[: len(mask)]
     targets = where(mask, lax.cumsum(convert(mask, dtypes.int32)) - 1, size)
-    blank = jnp.full_like(x, fill_value, shape=(size, *x.shape[1:]))
+    blank = jnp.full((size, *x.shape[1:]), fill_value, x.dtype)
     return moveaxis(blank.at[targets].set(x, mode="drop"), 0, axis)
 
 

@@ -17,7 +17,7 @@ from cotan.lax._creation import zeros
 from cotan.numpy._axes import moveaxis, ravel
 from cotan.numpy._conversion import placed
 from cotan.numpy._creation import float_unless_given, static_int
-from cotan.numpy._promotion import as_array, promote_dtypes_numeric, reject_out
+from cotan.numpy._promotion import as_array, promote_dtypes_numeric, reject_out, user_dtype
 
 __all__ = [
     "diag",
@@ -75,8 +75,9 @@ def identity(n: int, dtype: DTypeLike = None) -> Array:
 
 
 def tri(N: int, M: int | None = None, k: int = 0, dtype: DTypeLike = None) -> Array:
-    """An N by M matrix with ones on and below diagonal `k`, and zeros above."""
-    return convert(_diagonal_mask(lax.le, _matrix_shape("tri", N, M), k), float_unless_given("tri", dtype))
+    """An N by M matrix with ones on and below diagonal `k`, and zeros above. `dtype` defaults to float32."""
+    dtype = dtypes.float32 if dtype is None else user_dtype("tri", dtype)
+    return convert(_diagonal_mask(lax.le, _matrix_shape("tri", N, M), k), dtype)
 
 
 def _matrices(name: str, m: ArrayLike) -> Array:
@@ -127,7 +128,11 @@ def trace(
 
 def diagflat(v: ArrayLike, k: int = 0) -> Array:
     """A square matrix with the flattened `v` on diagonal `k`."""
-    x, k = ravel(as_array("diagflat", v)), static_int(k, "'k' argument of jnp.diag")
+    x = ravel(as_array("diagflat", v))
+    return diag(convert(x, x.dtype), k)
+
+
+def _spread_diagonally(x: Array, k: int) -> Array:
     columns = lax.pad(x, zeros(x.aval.update(shape=())), [(max(k, 0), max(-k, 0), 0)])
     return _keep(lax.eq, lax.broadcast(columns, columns.shape), k)
 
@@ -137,7 +142,8 @@ def diag(v: ArrayLike, k: int = 0) -> Array:
     x = as_array("diag", v)
     if x.ndim not in (1, 2):
         raise ValueError(with_user_line(f"diag takes a vector or a matrix, got shape {x.shape}."))
-    return diagflat(x, k) if x.ndim == 1 else diagonal(x, k)
+    k = static_int(k, "'k' argument of jnp.diag")
+    return _spread_diagonally(x, k) if x.ndim == 1 else diagonal(x, k)
 
 
 def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Array:

@@ -10,7 +10,8 @@ import cotan
 from cotan import lax
 
 DIFFERENTIABLE = """
-    lax.broadcast_in_dim(x, (2, 3, 5, 4), (1, 3)), lax.broadcast_in_dim(x[:1], (2, 4, 1), (0, 1)), lax.broadcast(v, (2,))
+    lax.broadcast_in_dim(x, (2, 3, 5, 4), (1, 3)), lax.broadcast_in_dim(x[:1], (2, 4, 1), (0, 1))
+    lax.broadcast(v, (2,))
     lax.broadcast_in_dim(x, (4, 2, 3), (2, 0)), lax.broadcast_to_rank(v, 3), lax.broadcast_like(x, t)
     lax.reshape(t, (6, 4)), lax.reshape(t, (4, 6), (2, 0, 1)), lax.collapse(t, 1), lax.reshape(e, (3, 0, 2))
     lax.reshape_p.bind(t, new_sizes=(4, 6), dimensions=(2, 0, 1), sharding=None)
@@ -18,14 +19,17 @@ DIFFERENTIABLE = """
     lax.tile(x, (2, 3)), lax.tile(x, (0, 1)), lax.copy_p.bind(x)
     lax.slice(t, (0, 1, 1), (2, 3, 4), (1, 5, 2)), lax.slice(v, (2,), (2,), (3,)), lax.slice_in_dim(x, -3, None, 2, 1)
     lax.index_in_dim(t, -1, 1), lax.index_in_dim(t, 1, 2, False)
-    lax.pad(x, v[0], ((1, 2, 1), (0, 1, 0))), lax.pad(x, v[1], ((-2, -1, 2), (-1, 3, 1))), lax.pad(v, 0.0, ((3, -4, 0),))
+    lax.pad(x, v[0], ((1, 2, 1), (0, 1, 0))), lax.pad(x, v[1], ((-2, -1, 2), (-1, 3, 1)))
+    lax.pad(v, 0.0, ((3, -4, 0),))
     lax.pad(e, v[0], ((1, 2, 3), (0, 0, 1)))
-    lax.concatenate([x, t[0], x[:1]], 0), lax.concatenate([x, np.ones((3, 1), x.dtype)], 1), lax.split(t, (1, 0, 3), 2)[::2]
+    lax.concatenate([x, t[0], x[:1]], 0), lax.concatenate([x, np.ones((3, 1), x.dtype)], 1)
+    lax.split(t, (1, 0, 3), 2)[::2]
     lax.stack([x, t[1]], 1), lax.stack([x, t[1], x], -1), lax.stack([x]), lax.unstack(t, 1)[1:]
     lax.reduce_sum(t, (0, 2)), lax.reduce_sum(z, (1,)), lax.reduce_sum(e, (0,))
     lax.reduce_prod(t, (2, 1)), lax.reduce_prod(v, (0,)), lax.reduce_prod(z, (1,)), lax.reduce_prod(e, (0,))
     lax.reduce_max(t, (1,)), lax.reduce_min(t, (0, 2))
-    lax.reduce((t, -t), (0.0, 1.0), lambda p, q: (p[0] + q[0], lax.max(p[1], q[1])), (1, 2)), lax.reduce(x, 0.0, lax.add, (0,))
+    lax.reduce((t, -t), (0.0, 1.0), lambda p, q: (p[0] + q[0], lax.max(p[1], q[1])), (1, 2))
+    lax.reduce(x, 0.0, lax.add, (0,))
 """
 
 
@@ -62,13 +66,11 @@ def test_other_dtypes_and_edges_match_jax(expression):
     lax.broadcast_in_dim(x, (3, 5), (0, 1))
     lax.broadcast_in_dim(x, (3, 4), (0,))
     lax.broadcast_in_dim(x, (3, 4), (0, 2))
-    jax.jit(lambda p: lax.reshape(p, (5,)) + p)(x)
     lax.transpose(x, (0, 0))
     lax.rev(x, (2,))
     lax.squeeze(x, (0,))
     lax.slice(v, (0,), (6,))
     jax.jit(lambda p: lax.slice(p, (-1,), (2,)))(v)
-    jax.jit(lambda p: lax.slice(p, (0,), (2,), (0,)))(v)
     jax.jit(lambda p: lax.slice(p, (0,), (2,)))(x)
     lax.index_in_dim(v, 5)
     lax.pad(v, 0, ((1, 1, 0),))
@@ -87,6 +89,13 @@ def test_other_dtypes_and_edges_match_jax(expression):
 """)
 def test_errors_match_jax(expression):
     check_expression_error(expression)
+
+
+def test_impossible_layouts_are_refused():
+    with pytest.raises(TypeError, match="total size"):
+        lax.reshape(np.ones(4), (5,))
+    with pytest.raises(TypeError, match="strides must be positive"):
+        lax.slice(np.ones(4), (0,), (2,), (0,))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

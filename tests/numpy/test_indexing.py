@@ -19,7 +19,8 @@ INDEXING = """
     [getattr(v.at[i], name)(v[1:]) for name in "add subtract multiply divide min max".split()], abs(v).at[i].power(w)
     [getattr(x.at[1:, 2], name)(v[:2]) for name in "set add subtract mul divide min max".split()], n.at[0].divide(2)
     v.at[i].apply(jnp.sin), x.at[::2, 1:].apply(lambda p: p * 2), x.at[9].apply(jnp.exp), x.at[:0].apply(jnp.exp)
-    w[None].at[0].set(v[0]), w[None].at[k].add(2), w.at[()].add(1), w.at[...].set(v[0]), w.at[None].add(1), w.at[True].set(3)
+    w[None].at[0].set(v[0]), w[None].at[k].add(2), w.at[()].add(1)
+    w.at[...].set(v[0]), w.at[None].add(1), w.at[True].set(3)
     x.at[0].set([1, 2, 3, 4]), n.astype("uint8").at[0].set(-1), b.at[i].set(False), b.at[i].max(True), z.at[k].add(1j)
     x.at[:].set(0), x.at[i[:0]].set(1), e.at[:, 0].set(1), x.at[1:].set(x[:-1]), x.at[i].set(n[0, 0])
     v[jax.ds(k, 2)], v[jax.ds(4, 2)], v[jax.ds(-2, 2)], v[jax.ds(k, 2, 2)], x[i, jax.ds(k, 2, 2)], v[jax.ds(3)]
@@ -28,7 +29,8 @@ INDEXING = """
     jnp.take(x, far * 2), jnp.take(x, n, 1), jnp.take(n, 7), [jnp.take(x, far, 0, mode=m) for m in ("clip", "wrap")]
     jnp.take(x, k, -1), jnp.take(v, far, fill_value=0), jnp.take(e, i[:0], 0), jnp.take(e, i, 1)
     jnp.take_along_axis(x, i[None], 0), jnp.take_along_axis(x, far[:3, None], 1), jnp.take_along_axis(x, far, None)
-    jnp.take_along_axis(t, n[:, :, None], 1, "clip"), jnp.take_along_axis(x[:1], n), jnp.take_along_axis(t[:, :1], n[..., None], 2)
+    jnp.take_along_axis(t, n[:, :, None], 1, "clip"), jnp.take_along_axis(x[:1], n)
+    jnp.take_along_axis(t[:, :1], n[..., None], 2)
     jnp.take_along_axis(v, far, 0, fill_value=2, wrap_negative_indices=False), jnp.take_along_axis(x, i[None, :0], 1)
     [getattr(jax.ops, "segment_" + name)(x.T, i, 4) for name in ("sum", "prod", "max", "min")]
     jax.ops.segment_sum(v[:4], far, 3, mode="clip"), jax.ops.segment_max(i, np.array([0, 0, 3, 1]), 5)
