@@ -56,8 +56,8 @@ class Fft(Builtin):
                 f"{FftType(fft_type).name} of lengths {fft_lengths} needs a shape that ends in {expected}, got {x.shape}."
             )
         if fft_type == FftType.IRFFT:
-            return x.update(batch + fft_lengths, dtypes.to_real(x.dtype))
-        return x.update(_halved(x.shape), dtypes.to_complex(x.dtype)) if fft_type == FftType.RFFT else x
+            return x.update(batch + fft_lengths, dtypes.to_real(x.dtype), False)
+        return x.update(_halved(x.shape) if fft_type == FftType.RFFT else x.shape, dtypes.to_complex(x.dtype), False)
 
     def reference(self, x: np.ndarray, *, fft_type: FftType, fft_lengths: Shape) -> np.ndarray:
         if not x.size:

@@ -84,9 +84,9 @@ def _transform(name: str, kind: FftType, a: ArrayLike, s: Sizes, axes: Sizes, no
 
 
 def _transform_1d(name: str, kind: FftType, a: ArrayLike, n: int | None, axis: int, norm: str | None) -> Array:
-    if axis is None or isinstance(axis, (list, tuple)):
+    if isinstance(axis, (list, tuple)):
         raise ValueError(with_user_line(f"{name} takes one axis, got {axis}. Use {name}n for several."))
-    return _transform(name, kind, a, None if n is None else (n,), (axis,), norm)
+    return _transform(name, kind, a, None if n is None else (n,), None if axis is None else (axis,), norm)
 
 
 def _transform_2d(name: str, kind: FftType, a: ArrayLike, s: Sizes, axes: Sequence[int], norm: str | None) -> Array:

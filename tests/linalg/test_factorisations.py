@@ -69,7 +69,10 @@ def test_square(name, shape, dtype):
     ],
 )
 def test_rectangular(name, shape, dtype):
-    compare(RECTANGULAR[name], normal(*shape, dtype=dtype))
+    if (name, shape) == ("pivoted qr", (0, 3)):  # JAX's order of the columns is not a permutation here.
+        assert linalg.qr(normal(*shape), pivoting=True)[2].tolist() == [0, 1, 2]
+    else:
+        compare(RECTANGULAR[name], normal(*shape, dtype=dtype))
 
 
 @pytest.mark.parametrize("shape", [(4, 4), (70, 12, 12), (300, 3, 3), (150, 150), (0, 2, 2), (0, 0)])

@@ -107,7 +107,7 @@ def test_cosine_transforms(name, norm):
     [
         lambda m, x: m.numpy.fft.rfft(x + 1j),
         lambda m, x: m.numpy.fft.fft(x, norm="unit"),
-        lambda m, x: m.numpy.fft.fft(x, axis=None),
+        lambda m, x: m.numpy.fft.fft(x, axis=(0, 1)),
         lambda m, x: m.numpy.fft.fft(x, -1),
         lambda m, x: m.numpy.fft.fftn(x, axes=(0, 0)),
         lambda m, x: m.numpy.fft.fftn(x, (2, 2), (0,)),

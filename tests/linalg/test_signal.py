@@ -57,7 +57,7 @@ def test_spectra(options):
         edges = [
             S.stft(x.T, boundary=boundary, padded=False, **options) for boundary in (None, "odd", "even", "constant")
         ]
-        cross = S.csd(x.T, x.T[:1, :30], scaling="spectrum", average="median", **options)
+        cross = S.csd(x.T, x.T[::-1, :30], scaling="spectrum", average="median", **options)
         return z, back, edges, S.welch(x, axis=0, **options), cross
 
     as_scipy(spectra, normal(41, 2))

@@ -101,7 +101,8 @@ class MatrixPrimitive(Builtin):
         cores = [aval.update(shape=aval.shape[len(batch) :]) for aval in avals]
         results = self.results(*cores, **params)
         check_size(self.name, max(*[core.size for core in cores], *[math.prod(shape) for shape, _ in results]))
-        return self._unflat([avals[0].update((*batch, *shape), dtype, False) for shape, dtype in results])
+        weak = all(aval.weak_type for aval in avals)
+        return self._unflat([avals[0].update((*batch, *shape), dtype, weak) for shape, dtype in results])
 
     def _check_operands(self, avals: Sequence[ShapedArray]) -> None:
         for position, (aval, rank) in enumerate(zip(avals, self.ranks, strict=True)):

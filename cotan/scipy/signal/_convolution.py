@@ -124,4 +124,6 @@ def correlate2d(
 ) -> Array:
     """`correlate` for two matrices, except that `"same"` starts one later along an axis where `in2` has even length."""
     x, y = _images("correlate2d", in1, in2, mode, boundary, fillvalue)
-    return jnp.flip(_direct(jnp.flip(x), conj(y), mode, precision))
+    out = jnp.flip(_direct(jnp.flip(x), conj(y), mode, precision))
+    # SciPy swaps the inputs in this case, and so conjugates the other one.
+    return conj(out) if mode == "valid" and x.size < y.size else out

@@ -10,9 +10,9 @@ from cotan import numpy as jnp
 from cotan import random
 from cotan._core.array import Array
 from cotan._core.source import with_user_line
-from cotan._core.tree import GetAttrKey, register_pytree_with_keys
 from cotan._core.typing import ArrayLike, DTypeLike
 from cotan.numpy._promotion import broadcast_together, promote_dtypes_inexact, to_inexact_array
+from cotan.tree_util import GetAttrKey, register_pytree_with_keys
 
 __all__ = ["Rotation", "Slerp"]
 
