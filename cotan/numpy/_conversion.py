@@ -130,7 +130,7 @@ def array(
 ) -> Array:
     """An array made from an array, a number, nested lists of those, or anything that NumPy can read."""
     if args:
-        copy, order, ndmin = *args, *(copy, order, ndmin)[len(args) :]
+        copy, order, ndmin = args + (copy, order, ndmin)[len(args) :]
     if order not in ("K", "C", None):
         raise NotImplementedError(with_user_line(f"Arrays are always in row-major order; got order={order!r}."))
     result = _build(object, None if dtype is None else user_dtype("array", dtype))

@@ -36,7 +36,7 @@ def _entry(x: Any) -> Any:
         if concrete_value(x) is None:
             raise errors.NonConcreteBooleanIndexError(x.aval)
         x = concrete_value(x)
-    value = x if isinstance(x, Tracer) else concrete_numpy(x)
+    value: Any = x if isinstance(x, Tracer) else concrete_numpy(x)
     if dtypes.kind(x.dtype if isinstance(x, Array) else value.dtype) not in "biu":
         described = f"dtype {x.dtype}" if hasattr(x, "dtype") else repr(x)
         raise TypeError(with_user_line(f"Indexer must have integer or boolean type, got {described}."))
@@ -86,7 +86,7 @@ def positions(index: Any, size: int, wrap: bool) -> Array:
     """Indices as signed integers that count from the start. Those that are out of bounds stay so, on the same side."""
     dtype = index_dtype(size)
     if not isinstance(index, Tracer):
-        values = concrete_numpy(index)
+        values: Any = concrete_numpy(index)
         values = (np.minimum(values, size) if values.dtype == np.uint64 else values).astype(np.int64)
         values = np.minimum(np.maximum(np.where(values < 0, values + size, values) if wrap else values, -1), size)
         return ArrayImpl(ShapedArray(values.shape, dtype), np.asarray(values, dtype, order="C"))

@@ -1,27 +1,49 @@
 """The methods and properties of `Array`. Most are the `cotan.numpy` function of the same name."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from cotan import lax
-from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, ArrayImpl
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import DTypeLike
-from cotan.numpy import _axes, _conversion, _indexing
+from cotan.numpy import (
+    _arithmetic,
+    _axes,
+    _conversion,
+    _indexing,
+    _joining,
+    _products,
+    _reductions,
+    _rounding,
+    _searching,
+    _sorting,
+    _take,
+    _triangles,
+)
 from cotan.numpy._at import At
 from cotan.numpy._promotion import as_array, user_dtype
 
 __all__: list[str] = []
 
-_FUNCTIONS = (
-    "all any argmax argmin argpartition argsort choose clip conj conjugate copy cumprod cumsum diagonal dot max mean "
-    "min nonzero prod ptp ravel repeat round searchsorted sort squeeze std sum swapaxes take trace var"
-).split()
+# The functions that are methods too, by the module that defines them.
+_FUNCTIONS = {
+    _arithmetic: "clip conj conjugate",
+    _axes: "ravel squeeze swapaxes",
+    _conversion: "copy",
+    _joining: "repeat",
+    _products: "dot",
+    _reductions: "all any argmax argmin cumprod cumsum max mean min prod ptp std sum var",
+    _rounding: "round",
+    _searching: "nonzero searchsorted",
+    _sorting: "argpartition argsort sort",
+    _take: "choose take",
+    _triangles: "diagonal trace",
+}
 
 
 def _elements(x: Array, method: str) -> np.ndarray:
@@ -44,8 +66,8 @@ class _Methods:
     at = property(At, doc=At.__doc__)
     T = property(_axes.transpose, doc="The array with its axes in reverse order.")
     mT = property(_axes.matrix_transpose, doc="The array with its last two axes exchanged.")
-    real = property(lambda self: jnp.real(self), doc="The real part.")
-    imag = property(lambda self: jnp.imag(self), doc="The imaginary part.")
+    real = property(_arithmetic.real, doc="The real part.")
+    imag = property(_arithmetic.imag, doc="The imaginary part.")
     itemsize = property(lambda self: self.dtype.itemsize, doc="The number of bytes in one element.")
     nbytes = property(lambda self: self.aval.nbytes, doc="The number of bytes in all the elements.")
     __getitem__ = _indexing.get
@@ -97,7 +119,7 @@ class _Methods:
         self: Any, condition: Any, axis: int | None = None, *, out: None = None, size: Any = None, fill_value: Any = 0
     ) -> Array:
         """The slices along `axis` at which `condition` holds."""
-        return jnp.compress(condition, self, axis, size=size, fill_value=fill_value, out=out)
+        return _take.compress(condition, self, axis, size=size, fill_value=fill_value, out=out)
 
     def item(self: Any, *args: int) -> Any:
         """One element as a Python number: the only one, or the one at an index."""
@@ -141,14 +163,6 @@ class _Methods:
         return lax.bitcast_convert_type(lax.bitcast_convert_type(self, np.uint8)[..., ::-1], self.dtype)
 
 
-def _calling(name: str) -> Callable[..., Any]:
-    def method(self: Array, *args: Any, **kwargs: Any) -> Any:
-        return getattr(jnp, name)(self, *args, **kwargs)
-
-    method.__name__, method.__doc__ = name, f"`cotan.numpy.{name}` of this array."
-    return method
-
-
 def add_members(target: type, source: type) -> None:
     """Copy the methods and properties of one class to another."""
     for name, member in vars(source).items():
@@ -157,5 +171,6 @@ def add_members(target: type, source: type) -> None:
 
 
 add_members(Array, _Methods)
-for _name in _FUNCTIONS:
-    setattr(Array, _name, _calling(_name))
+for _module, _names in _FUNCTIONS.items():
+    for _name in _names.split():
+        setattr(Array, _name, getattr(_module, _name))

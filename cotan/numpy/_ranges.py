@@ -53,7 +53,7 @@ def arange(
         raise ZeroDivisionError(with_user_line("The step of arange must not be zero."))
     if not dtypes.is_integer(dtype) or not type(start) is type(stop) is type(step) is int:
         narrow = dtypes.kind(dtype) == "f" and dtype.itemsize < 4
-        return placed(convert(np.arange(start, stop, step, None if narrow else dtype), dtype), device)
+        return placed(convert(np.arange(start, stop, step, dtype=None if narrow else dtype), dtype), device)
     counts = lax.iota(dtype, len(range(start, stop, step)))
     counts = counts if step == 1 else lax.mul(counts, convert(step, dtype))
     return placed(counts if start == 0 else lax.add(counts, convert(start, dtype)), device)
