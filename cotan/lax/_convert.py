@@ -1,6 +1,7 @@
 """Changes of dtype: by value, by bits, and between complex numbers and their parts."""
 
 import builtins
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -36,17 +37,22 @@ __all__ = [
 ]
 
 
+@functools.cache
+def _integer_range(dtype: DType) -> tuple[int, int]:
+    return int(dtypes.iinfo(dtype).min), int(dtypes.iinfo(dtype).max)
+
+
 def _saturate(x: np.ndarray, new_dtype: DType) -> np.ndarray:
     """Floats as integers: toward zero, clipped to the type's range, and 0 for NaN."""
-    info = dtypes.iinfo(new_dtype)
-    low, beyond = float(info.min), float(info.max + 1)  # powers of two, so exact
+    least, most = _integer_range(new_dtype)
+    low, beyond = float(least), float(most + 1)  # powers of two, so exact
     inside = (x >= low) & (x < beyond)
     whole = WIDER.get(new_dtype, new_dtype)
-    if inside.all():
+    if np.count_nonzero(inside) == x.size:
         return x.astype(whole)
     result = np.where(inside, x, 0).astype(whole)
-    result[x < low] = info.min
-    result[x >= beyond] = info.max
+    result[x < low] = least
+    result[x >= beyond] = most
     return result
 
 

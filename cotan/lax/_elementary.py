@@ -86,6 +86,8 @@ def _log1p(x: np.ndarray) -> np.ndarray:
 
 
 def _logistic(x: np.ndarray) -> np.ndarray:
+    if x.dtype.kind == "f":
+        return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
     negative = x.real < 0
     small = np.exp(np.where(negative, x, -x))
     return np.where(negative, small, 1) / (1 + small)

@@ -1,7 +1,9 @@
 """The error function, its complement and its inverse for float32 and float64, without branches."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -63,8 +65,8 @@ def erf_inv(x: Term) -> Term:
     return x * _inverse_edges(gap, rational(_exponential.log_normal(gap), mirrored))
 
 
-def _numpy_rational(x: np.ndarray, coefficients: Sequence[Sequence[float]]) -> np.ndarray:
-    top, bottom = (np.polyval(side[::-1], x) for side in coefficients)
+def _numpy_rational(x: np.ndarray, coefficients: Sequence[Sequence[Any]]) -> np.ndarray:
+    top, bottom = (functools.reduce(lambda total, c: total * x + c, reversed(side)) for side in coefficients)
     return top / bottom
 
 
@@ -74,7 +76,7 @@ def erf_inv_reference(x: np.ndarray) -> np.ndarray:
     x = x.astype(np.float64)
     gap = 1 - np.abs(x)
     result = x * _numpy_rational(-np.log(gap * (2 - gap)), C.ERF_INV[double])
-    if np.any(outer := gap < (_MIDDLE_LIMIT if double else 1e-7)):
+    if np.count_nonzero(outer := gap < (_MIDDLE_LIMIT if double else 1e-7)):
         tail = _numpy_rational(np.sqrt(-np.log(gap)) - 2.5, C.ERF_INV_TAIL[double])
         result = np.where(outer, np.copysign(np.where(gap == 0, np.inf, tail), x), result)
     return result

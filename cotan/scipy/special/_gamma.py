@@ -20,7 +20,7 @@ from cotan.lax._formula import Term, make_complex, where
 from cotan.lax._gamma import HALF_LOG_TWO_PI, STIRLING_FROM, alternating_sign, is_pole, stirling_remainder
 from cotan.lax._wide import Wide
 from cotan.numpy._promotion import as_array, promote_args_inexact
-from cotan.scipy.special._apply import call, real_args
+from cotan.scipy.special._apply import call, real_args, strong
 
 
 def gamma_sign(x: Term) -> Term:
@@ -169,7 +169,7 @@ riemann_zeta_p = Wide("riemann_zeta", from_scipy("zeta"), _riemann_zeta, None)
 def gamma(x: ArrayLike) -> Array:
     """The gamma function of real or complex numbers."""
     (x,) = promote_args_inexact("gamma", x)
-    return lax.exp(loggamma_p.bind(x)) if x.aval.kind == "c" else gamma_p.bind(x)
+    return strong(lax.exp(loggamma_p.bind(x)) if x.aval.kind == "c" else gamma_p.bind(x))
 
 
 def gammaln(x: ArrayLike) -> Array:
@@ -179,7 +179,7 @@ def gammaln(x: ArrayLike) -> Array:
 
 def gammasgn(x: ArrayLike) -> Array:
     """The sign of the gamma function, or NaN at a negative integer."""
-    return gammasgn_p.bind(*real_args("gammasgn", x))
+    return strong(gammasgn_p.bind(*real_args("gammasgn", x)))
 
 
 def loggamma(x: ArrayLike) -> Array:
@@ -235,12 +235,12 @@ def comb(N: ArrayLike, k: ArrayLike, *, repetition: bool = False) -> Array:
 
 def poch(z: ArrayLike, m: ArrayLike) -> Array:
     """The rising factorial, `gamma(z + m) / gamma(z)`."""
-    return call("poch", poch_p, z, m)
+    return strong(call("poch", poch_p, z, m))
 
 
 def beta(a: ArrayLike, b: ArrayLike) -> Array:
     """The beta function, `gamma(a) gamma(b) / gamma(a + b)`."""
-    return call("beta", beta_p, a, b)
+    return strong(call("beta", beta_p, a, b))
 
 
 def betaln(a: ArrayLike, b: ArrayLike) -> Array:

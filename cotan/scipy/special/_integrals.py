@@ -13,7 +13,7 @@ from cotan.lax._elementwise import from_scipy
 from cotan.lax._formula import Term, make_complex, polynomial, where
 from cotan.lax._gamma import bernoulli
 from cotan.lax._wide import Wide, repeat
-from cotan.scipy.special._apply import call, real_args
+from cotan.scipy.special._apply import call, real_args, strong
 
 EULER = float(np.euler_gamma)
 
@@ -29,7 +29,6 @@ def _scaled_expn(n: Term, x: Term, steps: Term) -> Term:
 
 
 def _expn(n: Term, x: Term) -> Term:
-    n = F.floor(n)
     near = x <= 1
     logarithmic = F.digamma(n) - F.log(x)
 
@@ -40,7 +39,11 @@ def _expn(n: Term, x: Term) -> Term:
     fraction = F.exp(-x) * _scaled_expn(n, x, where(near, 0, 110 / x + 12))
     result = where(n == 0, F.exp(-x) / x, where(near, series, fraction))
     result = where(x == 0, where(n > 1, 1 / (n - 1), math.inf), result)
-    return where((n < 0) | (x < 0), math.nan, result)
+    return where((n < 0) | (x < 0) | (F.floor(n) != n), math.nan, result)
+
+
+def _expn_reference(n: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return from_scipy("expn")(np.where(np.floor(n) == n, n, np.nan), x)
 
 
 def _expn_derivative(t: Term, out: Term, n: Term, x: Term) -> Term:
@@ -72,7 +75,7 @@ def _sici(x: Term, sine: bool) -> Term:
     far = where(size == math.inf, 0, far)
     if sine:
         return F.flip_sign(where(near, size * series, math.pi / 2 + far.imag), x)
-    return where(x < 0, math.nan, where(near, EULER + F.log(size) + x * x * series, -far.real))
+    return where(near, EULER + F.log(size) + x * x * series, -far.real)
 
 
 def _spence(x: Term) -> Term:
@@ -93,9 +96,7 @@ def _spence_derivative(t: Term, out: Term, x: Term) -> Term:
     return t * where(near, series, F.log(x) / where(near, 1, gap))
 
 
-expn_p = Wide(
-    "expn", lambda n, x: from_scipy("expn")(np.floor(np.nan_to_num(n)), x), _expn, lambda *_: None, _expn_derivative
-)
+expn_p = Wide("expn", _expn_reference, _expn, lambda *_: None, _expn_derivative)
 expi_p = Wide("expi", from_scipy("expi"), _expi, lambda t, out, x: t * (F.exp(x) / x))
 spence_p = Wide("spence", from_scipy("spence"), _spence, _spence_derivative, loops=False)
 sine_integral_p = Wide(
@@ -106,7 +107,7 @@ sine_integral_p = Wide(
 )
 cosine_integral_p = Wide(
     "cosine_integral",
-    lambda x: np.where(x < 0, np.nan, from_scipy("sici")(x)[1]),
+    lambda x: from_scipy("sici")(x)[1],
     functools.partial(_sici, sine=False),
     lambda t, out, x: t * (F.cos(x) / x),
 )
@@ -114,25 +115,25 @@ cosine_integral_p = Wide(
 
 def expn(n: ArrayLike, x: ArrayLike) -> Array:
     """The integral of `exp(-x t) / t ** n` over t from 1 to infinity, for a whole `n`."""
-    return expn_p.bind(*real_args("expn", n, x))
+    return strong(expn_p.bind(*real_args("expn", n, x)))
 
 
 def exp1(x: ArrayLike) -> Array:
     """The integral of `exp(-t) / t` from `x` to infinity."""
-    return expn_p.bind(*real_args("exp1", 1, x))
+    return strong(expn_p.bind(*real_args("exp1", 1, x)))
 
 
 def expi(x: ArrayLike) -> Array:
     """The principal value of the integral of `exp(t) / t` from minus infinity to `x`."""
-    return expi_p.bind(*real_args("expi", x))
+    return strong(expi_p.bind(*real_args("expi", x)))
 
 
 def sici(x: ArrayLike) -> tuple[Array, Array]:
     """The integral of `sin(t) / t` from 0 to `x`, and minus that of `cos(t) / t` from `x` to infinity."""
     (x,) = real_args("sici", x)
-    return sine_integral_p.bind(x), cosine_integral_p.bind(x)
+    return strong(sine_integral_p.bind(x)), strong(cosine_integral_p.bind(x))
 
 
 def spence(x: ArrayLike) -> Array:
     """The integral of `log(t) / (1 - t)` from 1 to `x`: the dilogarithm of `1 - x`."""
-    return call("spence", spence_p, x)
+    return strong(call("spence", spence_p, x))

@@ -16,7 +16,7 @@ from cotan.lax._error_function import ERFC_LIMIT, erf_inv_with_gap, erfcx_positi
 from cotan.lax._formula import Term, fma, make_complex, polynomial, where
 from cotan.lax._wide import Wide
 from cotan.numpy._promotion import promote_args_inexact, promote_dtypes_complex
-from cotan.scipy.special._apply import call, real_args
+from cotan.scipy.special._apply import call, real_args, strong
 
 ROOT_PI, ROOT_HALF = math.sqrt(math.pi), math.sqrt(0.5)
 
@@ -205,27 +205,27 @@ def erfinv(x: ArrayLike) -> Array:
 def erfcx(x: ArrayLike) -> Array:
     """`exp(x ** 2) * erfc(x)`, without underflow. `x` may be complex."""
     z = Term(promote_args_inexact("erfcx", x)[0])
-    return wofz_p.bind(make_complex(-z.imag, z.real).value) if z.kind == "c" else erfcx_p.bind(z.value)
+    return strong(wofz_p.bind(make_complex(-z.imag, z.real).value) if z.kind == "c" else erfcx_p.bind(z.value))
 
 
 def wofz(z: ArrayLike) -> Array:
     """The Faddeeva function, `exp(-z ** 2) * erfc(-iz)`."""
-    return wofz_p.bind(*promote_dtypes_complex(z, name="wofz"))
+    return strong(wofz_p.bind(*promote_dtypes_complex(z, name="wofz")))
 
 
 def dawsn(x: ArrayLike) -> Array:
     """Dawson's integral: `exp(-x ** 2)` times the integral of `exp(t ** 2)` from 0 to `x`."""
-    return dawsn_p.bind(*real_args("dawsn", x))
+    return strong(dawsn_p.bind(*real_args("dawsn", x)))
 
 
 def fresnel(x: ArrayLike) -> tuple[Array, Array]:
     """The integrals of `sin(pi t ** 2 / 2)` and of `cos(pi t ** 2 / 2)` from 0 to `x`."""
-    return call("fresnel", fresnel_sine_p, x), call("fresnel", fresnel_cosine_p, x)
+    return strong(call("fresnel", fresnel_sine_p, x)), strong(call("fresnel", fresnel_cosine_p, x))
 
 
 def ndtr(x: ArrayLike) -> Array:
     """The standard normal distribution's mass below `x`."""
-    return call("ndtr", ndtr_p, x)
+    return strong(call("ndtr", ndtr_p, x))
 
 
 def log_ndtr(x: ArrayLike, series_order: int = 3) -> Array:
@@ -234,14 +234,14 @@ def log_ndtr(x: ArrayLike, series_order: int = 3) -> Array:
         raise TypeError("series_order must be a Python integer.")
     if not 0 <= series_order <= 30:
         raise ValueError(f"series_order must be from 0 to 30, got {series_order}.")
-    return call("log_ndtr", log_ndtr_p, x)
+    return strong(call("log_ndtr", log_ndtr_p, x))
 
 
 def ndtri(p: ArrayLike) -> Array:
     """The standard normal distribution's quantile: the inverse of `ndtr`."""
-    return call("ndtri", ndtri_p, p)
+    return strong(call("ndtri", ndtri_p, p))
 
 
 def owens_t(h: ArrayLike, a: ArrayLike) -> Array:
     """Owen's T: the probability that standard normal X and Y have `X > h` and `0 < Y < a X`."""
-    return owens_t_p.bind(*real_args("owens_t", h, a))
+    return strong(owens_t_p.bind(*real_args("owens_t", h, a)))
