@@ -47,7 +47,7 @@ def _transfer_guard(direction: str) -> Option:
     return Option(
         f"jax_transfer_guard_{direction}",
         None,
-        f"What to do about a copy from {direction.replace('_', ' ')}. CPU devices share the host's memory, so make none.",
+        f"What to do about a copy from {direction.replace('_', ' ')}. CPU devices never make one.",
         choices=(None, "allow", "log", "disallow", "log_explicit", "disallow_explicit"),
     )
 
