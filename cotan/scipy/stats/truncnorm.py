@@ -7,7 +7,7 @@ from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
 from cotan.numpy._promotion import promote_args_inexact
 from cotan.scipy import special
-from cotan.scipy.stats._common import LOG_2PI, except_where, log1mexp, standardize, valid
+from cotan.scipy.stats._common import LOG_2PI, except_where, log1mexp, standardize, strong, valid
 
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
 
@@ -26,7 +26,7 @@ def _log_mass(a: Array, b: Array) -> Array:
     """The logarithm of the standard normal probability between two points."""
     mirror = a > -b  # Probabilities have their digits in the left tail.
     low, high = _log_ndtr(jnp.where(mirror, -b, a)), _log_ndtr(jnp.where(mirror, -a, b))
-    return high + log1mexp(low - high)
+    return strong(high + log1mexp(low - high))
 
 
 def _log_below(z: Array, a: Array, b: Array) -> Array:
