@@ -181,7 +181,7 @@ class CumLogSumExp(Cumulative):
     ufunc = np.logaddexp
 
     @staticmethod
-    def combine(x: Any, y: Any) -> Any:  # type: ignore[override]
+    def combine(x: Any, y: Any) -> Any:
         a, b = F.Term(x), F.Term(y)
         high, low = F.where(a >= b, a, b), F.where(a >= b, b, a)
         gap = F.where((low == high) & (abs(high) == math.inf), -math.inf, low - high)

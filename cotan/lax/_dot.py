@@ -50,8 +50,8 @@ def product_dtype(name: str, lhs: DType, rhs: DType, preferred: DType | None) ->
 
 def _capacity(dtype: DType) -> tuple[int, ...]:
     kind = dtypes.kind(dtype)
-    digits = dtypes.finfo(dtype).nmant if kind in "fc" else 0
-    return "buifc".index(kind), dtypes.itemsize_bits(dtype), digits
+    exponent = dtypes.finfo(dtype).nexp if kind in "fc" else 0
+    return "buifc".index(kind), dtypes.itemsize_bits(dtype), exponent
 
 
 @functools.lru_cache(maxsize=256)

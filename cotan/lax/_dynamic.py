@@ -118,7 +118,7 @@ class DynamicUpdateSlice(Indexing):
                 f"lax.{self.name} requires arguments to have the same dtypes, got {operand.dtype}, {update.dtype}."
             )
         vma = _check(self.name, operand, update.shape, starts) | update.vma
-        return operand.update(weak_type=operand.weak_type and update.weak_type, vma=vma)
+        return operand.update(weak_type=False, vma=vma)
 
     def reference(self, operand: np.ndarray, update: np.ndarray, *starts: np.ndarray) -> np.ndarray:
         out = operand.copy()

@@ -89,7 +89,7 @@ class DotAlgorithmPreset(enum.Enum):
         stored = _NAMED_TYPES.get(self.name.split("_")[0])
         if "_X" in self.name:
             return (np.float32,)
-        if stored is not None and self.name.endswith("16_F32"):
+        if stored is dtypes.bfloat16:
             return stored.type, np.float32
         return None if stored is None else (stored.type,)
 

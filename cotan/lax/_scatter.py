@@ -115,9 +115,7 @@ class _Scatter(_addressing.Indexing):
                     f"The windows of {self.name} must fit in the operand: axis {position} of the updates "
                     f"{updates.shape} is longer than axis {axis} of {operand.shape}."
                 )
-        return operand.update(
-            weak_type=operand.weak_type and updates.weak_type, vma=operand.vma | indices.vma | updates.vma
-        )
+        return operand.update(vma=operand.vma | indices.vma | updates.vma)
 
     def reference(self, operand: np.ndarray, indices: np.ndarray, updates: np.ndarray, **params: Any) -> np.ndarray:
         if not operand.nbytes or not updates.size:

@@ -6,8 +6,6 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array
@@ -63,7 +61,7 @@ def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[Labels], La
 
 def _from_lists(args: Sequence[Any]) -> tuple[str, Sequence[Any]]:
     """The subscripts and operands of a call in the form `einsum(a, [0, 1], b, [1, 2], [0, 2])`."""
-    lists = [*args[1::2], *args[-1:] * (len(args) % 2)]
+    lists = [*args[1::2], *[args[-1]] * (len(args) % 2)]
     if not all(isinstance(labels, (list, tuple)) for labels in lists):
         raise TypeError(
             with_user_line("einsum takes a string and then arrays, or each array and then a list of labels.")
@@ -180,15 +178,15 @@ def einsum(
     """
     reject_out("einsum", out)
     if not isinstance(subscripts, str):
-        subscripts, operands = _from_lists((subscripts, *operands))  # type: ignore[assignment]
-    arrays = as_arrays("einsum", *[np.asarray(x) if isinstance(x, (list, tuple)) else x for x in operands])
+        subscripts, operands = _from_lists((subscripts, *operands))
+    arrays = as_arrays("einsum", *operands)
     shapes = tuple(x.shape for x in arrays)
     terms, output, _ = _parse(subscripts, shapes)
     path = None
     if len(arrays) > 2 and isinstance(optimize, (list, tuple)):
         path = [tuple(map(operator.index, step)) for step in optimize if not isinstance(step, str)]
     elif len(arrays) > 2 and optimize:
-        path = _best_path(subscripts, shapes, "optimal" if optimize is True else optimize)  # type: ignore[assignment]
+        path = _best_path(subscripts, shapes, "optimal" if optimize is True else optimize)
     if preferred_element_type is None:
         dtype, weak = dtypes.result_type(*arrays, return_weak_type_flag=True)
         arrays = [cast(x, dtype) for x in arrays]

@@ -224,4 +224,4 @@ def cross(
     for parts in (u, v):
         parts += [lax.full_like(parts[0], 0)] if len(parts) == 2 else []
     components = [minor(1, 2), minor(2, 0), minor(0, 1)]
-    return lax.stack(components, canonicalize_axis(axisc, components[0].ndim + 1))
+    return convert(lax.stack(components, canonicalize_axis(axisc, components[0].ndim + 1)), x.dtype)

@@ -14,7 +14,7 @@ from cotan._core.avals import canonicalize_axis
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
 from cotan.lax._typed import cast, counting
-from cotan.numpy._promotion import as_array, as_arrays, promote_dtypes
+from cotan.numpy._promotion import as_array, as_arrays, convert, promote_dtypes
 from cotan.numpy._searching import searchsorted, true_positions
 from cotan.numpy._sorting import argsort, lexsort, sort
 
@@ -168,7 +168,7 @@ def isin(
     else:
         candidates = sort(candidates)
         found = jnp.take(candidates, searchsorted(candidates, x), mode="clip") == x
-    return ~found if invert else found
+    return convert(~found if invert else found, dtypes.bool_)
 
 
 def _vectors(name: str, ar1: ArrayLike, ar2: ArrayLike) -> list[Array]:

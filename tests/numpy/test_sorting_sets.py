@@ -30,7 +30,7 @@ TRACEABLE = {
     "intersect1d": lambda xp, a, z, m: [xp.intersect1d(a, x, return_indices=True, size=4) for x in (m, m + 9)],
     "setdiff1d": lambda xp, a, z, m: (xp.setdiff1d(a, m, size=4), xp.setdiff1d(a, m, True, size=5, fill_value=-1)),
     "setxor1d": lambda xp, a, z, m: (xp.setxor1d(a, m + 1, size=5), xp.union1d(a, m, size=8, fill_value=-1)),
-    "bincount": lambda xp, a, z, m: (xp.bincount(a - 2, length=4), xp.bincount(a, a * z[2], length=9)),
+    "bincount": lambda xp, a, z, m: (xp.bincount(a - 2, length=4), xp.bincount(a, z[1:], length=9)),
     "histogram": lambda xp, a, z, m: (xp.histogram(a, 3), xp.histogram(a * 0, 2), xp.histogram(z, 2, (0, 1))),
     "density": lambda xp, a, z, m: xp.histogram(a, xp.array([0, 2, 3]), weights=a, density=True),
     "histogramdd": lambda xp, a, z, m: (xp.histogramdd(m, (2, 3)), xp.histogramdd(m, 2, [(0, 1), None], a[:3], True)),
