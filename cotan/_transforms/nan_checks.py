@@ -23,7 +23,7 @@ from cotan._core.trace import concrete_value, state
 from cotan._core.tree import tree_leaves
 from cotan.interpreters import mlir
 from cotan.lax._checks import any_inf, any_nan, raise_if
-from cotan.lax._replay import Interpreter
+from cotan.lax._replay import DeepInterpreter
 
 _CODE = ShapedArray((), dtypes.int32)
 _NO_FAULT = scalar(np.iinfo(np.int32).max, _CODE)  # the largest code, so that `min` finds the earliest fault
@@ -44,7 +44,7 @@ class _Blamed(NamedTuple):
     code: Any  # which fault explains the bad elements of `value`
 
 
-class _Blamer(Interpreter):
+class _Blamer(DeepInterpreter):
     """Follows each bad value from the equation that made it."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ from cotan.lax._call import jit_p
 from cotan.lax._checks import Assertion, any_nan, first_true
 from cotan.lax._dynamic import dynamic_index_in_dim
 from cotan.lax._lanes import any_lane, select_lanes
-from cotan.lax._replay import Interpreter
+from cotan.lax._replay import DeepInterpreter
 from cotan.lax._state import Cell, get_p, set_p
 
 __all__ = [
@@ -214,7 +214,7 @@ def check_error(error: Error) -> None:
         check_p.bind(*arrays, sites=error._sites, debug=False)
 
 
-class _Checker(Interpreter):
+class _Checker(DeepInterpreter):
     """Keeps the error in references, which loops and branches carry by themselves."""
 
     def __init__(self, enabled: frozenset[ErrorCategory]) -> None:

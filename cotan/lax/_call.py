@@ -1,6 +1,7 @@
 """The `jit` primitive, a call to a jaxpr, and `composite`, which makes a library function trace once per type."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -24,13 +25,15 @@ _CACHED_TRACES = 256
 
 
 @memoised
-def _forward_residuals(known: ClosedJaxpr, count: int) -> tuple[ClosedJaxpr, list[int | None]]:
-    """Drop those of the last `count` outputs that are inputs, so that a caller can see that they are."""
-    positions = {var: position for position, var in enumerate(known.invars)}
-    kept, residuals = split_list(known.outvars, len(known.outvars) - count)
-    sources = [positions.get(atom) for atom in residuals]
-    kept += [atom for atom, source in zip(residuals, sources) if source is None]
-    return known.replace(jaxpr=known.jaxpr.replace(outvars=kept)), sources
+def forward_inputs(jaxpr: ClosedJaxpr, num_outputs: int, num_inputs: int) -> tuple[ClosedJaxpr, list[int | None]]:
+    """Drop those of the last outputs that are among the last inputs, and say for each which input it is, if any."""
+    positions = dict(list(zip(jaxpr.invars, itertools.count()))[len(jaxpr.invars) - num_inputs :])
+    kept, candidates = split_list(jaxpr.outvars, len(jaxpr.outvars) - num_outputs)
+    sources = [positions.get(atom) for atom in candidates]
+    kept += [atom for atom, source in zip(candidates, sources) if source is None]
+    if len(kept) == len(jaxpr.outvars):
+        return jaxpr, sources
+    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(outvars=kept)), sources
 
 
 class Jit(Builtin):
@@ -75,7 +78,7 @@ class Jit(Builtin):
     def partial_eval(self, trace: pe.JaxprTrace, *args: Any, jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
         unknowns = [trace.owns(x) for x in args]
         known, unknown, unknowns_out, residual_avals = pe.partial_eval_jaxpr_nounits(jaxpr, unknowns, False)
-        known, sources = _forward_residuals(known, len(residual_avals))
+        known, sources = forward_inputs(known, len(residual_avals), len(known.invars))
         known_args, unknown_args = partition(unknowns, args)
         results = self.bind(*known_args, jaxpr=known, **params) if known.outvars or known.effects else []
         known_outputs, computed = split_list(results, unknowns_out.count(False))

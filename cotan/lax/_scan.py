@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,145 +13,21 @@ from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, memoised
 from cotan._core.lists import merge, partition, select, split_list
 from cotan._core.source import with_user_line
-from cotan._core.staging import function_name, trace_closed
+from cotan._core.staging import function_name
 from cotan._core.trace import concrete_or_error
 from cotan._core.tree import PyTreeDef, leaf_paths, tree_map, treedef_tuple
 from cotan._core.typing import PyTree
 from cotan.interpreters import ad, batching
 from cotan.interpreters import partial_eval as pe
 from cotan.lax import _bodies as bodies
-from cotan.lax._bodies import negated, rewired, settle
+from cotan.lax._bodies import negated, settle
 from cotan.lax._builtin import Builtin
-from cotan.lax._call import dependent_outputs
+from cotan.lax._call import dependent_outputs, forward_inputs
+from cotan.lax._loop_rules import SplitBody, jvp_loop, split_body, transpose_loop_body
 from cotan.lax._slicing import index_in_dim, stack
 from cotan.lax._state import discharged, is_ref, ref_inputs, takes_refs, through_values
 
 __all__ = ["scan", "scan_p"]
-
-
-def _interleaved(primals: Sequence[Any], tangents: Sequence[Any], nonzeros: Sequence[bool], *sizes: int) -> list[Any]:
-    """Put each group of tangents after its group of primals. `sizes` are those of all groups but the last."""
-    counts = [sum(group) for group in split_list(nonzeros, *sizes)[:-1]]
-    pairs = zip(split_list(primals, *sizes), split_list(tangents, *counts))
-    return [x for group, group_tangents in pairs for x in group + group_tangents]
-
-
-@memoised
-def jvp_loop_body(
-    jaxpr: ClosedJaxpr, nonzeros: Sequence[bool], num_consts: int, num_carry: int
-) -> tuple[ClosedJaxpr, list[bool], list[bool]]:
-    """The derivative of a body, with each group of tangents after its primals; and which go in and which come out."""
-    consts, carry, xs = split_list(nonzeros, num_consts, num_carry)
-
-    def derive(carry: list[bool]) -> tuple[ClosedJaxpr, list[bool]]:
-        return ad.jvp_jaxpr(jaxpr, consts + carry + xs, carry + [False] * (len(jaxpr.outvars) - num_carry))
-
-    carry = settle(carry, lambda flags: derive(flags)[1])
-    derived, nonzeros_out = derive(carry)
-    nonzeros = consts + carry + xs
-    invars = _interleaved(*split_list(derived.invars, len(nonzeros)), nonzeros, num_consts, num_carry)  # type: ignore[call-arg]
-    outvars = _interleaved(*split_list(derived.outvars, len(nonzeros_out)), nonzeros_out, num_carry)  # type: ignore[call-arg]
-    return rewired(derived, invars, outvars), nonzeros, nonzeros_out
-
-
-def jvp_loop(
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
-    jaxpr: ClosedJaxpr,
-    num_consts: int,
-    num_carry: int,
-    bind: Callable[[list[Any], ClosedJaxpr, int, int], list[Any]],
-) -> tuple[list[Any], list[Any]]:
-    """The JVP rule of a loop, which `bind(args, body, num_consts, num_carry)` runs."""
-    given = [type(t) is not ad.Zero for t in tangents]
-    derived, nonzeros, nonzeros_out = jvp_loop_body(jaxpr, given, num_consts, num_carry)
-    tangents = [ad.instantiate_zeros(t) for t in select(nonzeros, tangents)]
-    extra_consts, extra_carry = sum(nonzeros[:num_consts]), sum(nonzeros_out[:num_carry])
-    args = _interleaved(primals, tangents, nonzeros, num_consts, num_carry)
-    results = bind(args, derived, num_consts + extra_consts, num_carry + extra_carry)
-    carry, carry_tangents, ys, y_tangents = split_list(results, num_carry, extra_carry, len(nonzeros_out) - num_carry)
-    zeros = map(ad.Zero.from_primal_value, select(negated(nonzeros_out), carry + ys))
-    return carry + ys, merge(nonzeros_out, zeros, carry_tangents + y_tangents)
-
-
-def unknown_carries(jaxpr: ClosedJaxpr, unknowns: Sequence[bool], num_consts: int, num_carry: int) -> list[bool]:
-    """The carries that an unknown input reaches, in any number of steps."""
-    consts, carry, xs = split_list(unknowns, num_consts, num_carry)
-    ys = [False] * (len(jaxpr.outvars) - num_carry)
-    # Following the equations finds the answer at once in most loops, and `settle` then only has to confirm it.
-    carry = settle(carry, lambda flags: dependent_outputs(jaxpr, consts + flags + xs, False))
-    return settle(carry, lambda flags: pe.partial_eval_jaxpr_nounits(jaxpr, consts + flags + xs, flags + ys)[2])
-
-
-class SplitBody(NamedTuple):
-    """A scan's body in three parts: what can be computed before the loop, the known loop, and the unknown loop."""
-
-    hoisted: ClosedJaxpr  # from the known constants to the residuals that are the same at every step
-    known: ClosedJaxpr
-    unknown: ClosedJaxpr  # takes those residuals before its constants, and the stacked ones before its xs
-    unknowns_in: list[bool]
-    unknowns_out: list[bool]
-    stacked: list[int]  # where each other residual is, among the known loop's xs and then its ys
-
-
-@memoised
-def split_body(jaxpr: ClosedJaxpr, unknowns: Sequence[bool], num_consts: int, num_carry: int) -> SplitBody:
-    consts, _, xs = split_list(unknowns, num_consts, num_carry)
-    carry = unknown_carries(jaxpr, unknowns, num_consts, num_carry)
-    forced = carry + [False] * (len(jaxpr.outvars) - num_carry)
-    known, unknown, unknowns_out, _ = pe.partial_eval_jaxpr_nounits(jaxpr, consts + carry + xs, forced)
-    known_consts, known_carry, known_xs = split_list(known.invars, consts.count(False), carry.count(False))
-    outputs, residuals = split_list(known.outvars, unknowns_out.count(False))
-
-    per_step = [False] * len(known_consts) + [True] * len(known_carry + known_xs)
-    varying = dependent_outputs(known, per_step, True)[len(outputs) :]
-    invariant, stepwise = partition(varying, residuals)
-    pure = known.jaxpr.replace(outvars=invariant, eqns=[eqn for eqn in known.eqns if not eqn.effects])
-    hoisted = rewired(pruned(known.replace(jaxpr=pure)), known_consts)
-
-    # A residual that is a slice of xs, or that is being stacked already, is not stacked again.
-    slices = known_xs + outputs[len(known_carry) :]
-    slices += [atom for atom in dict.fromkeys(stepwise) if atom not in slices]
-    known = pruned(rewired(known, outvars=outputs[: len(known_carry)] + slices[len(known_xs) :]))
-
-    residual_vars, loop_vars, x_vars = split_list(unknown.invars, len(residuals), sum(consts) + sum(carry))
-    invariant_vars, stepwise_vars = partition(varying, residual_vars)
-    unknown = rewired(unknown, invariant_vars + loop_vars + stepwise_vars + x_vars)
-    return SplitBody(hoisted, known, unknown, consts + carry + xs, unknowns_out, [slices.index(x) for x in stepwise])
-
-
-def pruned(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    return pe.dce_closed_jaxpr(jaxpr, [True] * len(jaxpr.outvars), True)[0]
-
-
-@memoised
-def transpose_loop_body(
-    jaxpr: ClosedJaxpr, linear: Sequence[bool], nonzeros: Sequence[bool], num_consts: int, num_carry: int
-) -> tuple[ClosedJaxpr, list[bool], list[bool]]:
-    """The transpose of a body whose carries are all linear; which cotangents it takes, and which it gives.
-
-    It maps (other constants, running totals for linear constants, carry cotangents, other xs, cotangents of ys) to
-    (totals, carry cotangents, cotangents of xs). The flags that it gives have an entry for each input of `jaxpr`.
-    """
-    linear_consts, _, linear_xs = map(sum, split_list(linear, num_consts, num_carry))
-    carry, ys = split_list(nonzeros, num_carry)
-
-    def derive(carry: list[bool]) -> tuple[ClosedJaxpr, list[bool]]:
-        return ad.transpose_jaxpr(jaxpr, linear, carry + ys, [False] * linear_consts + carry + [False] * linear_xs)
-
-    carry = settle(carry, lambda flags: derive(flags)[1][linear_consts:])
-    transposed, given = derive(carry)
-    totals = transposed.out_avals[: sum(given[:linear_consts])]
-    fixed, sliced = num_consts - linear_consts, len(linear) - num_consts - num_carry - linear_xs
-
-    def step(*args: Any) -> list[Any]:
-        consts, sums, cotangents, xs, y_cotangents = split_list(args, fixed, len(totals), sum(carry), sliced)
-        results = transposed(*consts, *xs, *cotangents, *y_cotangents)
-        return [*map(hooks.add, sums, results), *results[len(sums) :]]
-
-    const_avals, x_avals, carry_avals, y_avals = split_list(transposed.in_avals, fixed, sliced, sum(carry))
-    body = trace_closed(step, const_avals + totals + carry_avals + x_avals + y_avals)
-    return body, carry + ys, merge(linear, [False] * len(linear), given)
 
 
 @memoised
@@ -247,12 +123,18 @@ class Scan(Builtin):
         linear = [ad.is_undefined_primal(x) for x in args]
         linear[num_consts : num_consts + num_carry] = [True] * num_carry
         nonzeros = [type(x) is not ad.Zero for x in cotangents]
-        body, taken, given = transpose_loop_body(params["jaxpr"], linear, nonzeros, num_consts, num_carry)
+        length = params["length"]
+        body, taken, given, products = transpose_loop_body(
+            params["jaxpr"], linear, nonzeros, num_consts, num_carry, length
+        )
         consts, xs = split_list(select(negated(linear), args), linear[:num_consts].count(False))
         carry, ys = split_list([ad.instantiate_zeros(x) for x in select(taken, cotangents)], sum(taken[:num_carry]))
         carry = [hooks.zeros(aval) for aval in body.out_avals[: sum(given[:num_consts])]] + carry
-        changes = {"jaxpr": body, "num_consts": len(consts), "num_carry": len(carry), "reverse": not params["reverse"]}
-        return merge(given, [None] * len(args), self.bind(*consts, *carry, *xs, *ys, **params | changes))
+        results = bind_scan(body, consts, carry, xs + ys, length, not params["reverse"], params["unroll"])
+        results, factors = split_list(results, sum(given))
+        for (position, product), lhs, rhs in zip(products, factors[::2], factors[1::2]):
+            results[position] = hooks.add(results[position], product.over_steps(lhs, rhs))
+        return merge(given, [None] * len(args), results)
 
     def batch_axis(self, axis_data: batching.AxisData, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
         if axis_data.name is None and all(dim is None for dim in dims):
@@ -317,11 +199,14 @@ def bind_scan(
         return through_values([*consts, *carry, *xs], [body], run)
     body, constant = bodies.lift_constant_carries(body, len(consts), len(carry))
     carry, lifted = partition(constant, carry)
+    body, sources = forward_inputs(body, len(body.outvars) - len(carry), len(xs))
     sizes = {"num_consts": len(consts) + len(lifted), "num_carry": len(carry)}
     results = scan_p.bind(
         *consts, *lifted, *carry, *xs, jaxpr=body, length=length, reverse=reverse, unroll=unroll, **sizes
     )
-    return merge(constant, results, lifted) + results[len(carry) :]
+    stacked = iter(results[len(carry) :])
+    first_x = len(body.invars) - len(xs)
+    return merge(constant, results, lifted) + [next(stacked) if at is None else xs[at - first_x] for at in sources]
 
 
 def scan_length(xs: Sequence[Any], xs_tree: PyTreeDef, length: Any) -> int:

@@ -19,8 +19,8 @@ from cotan.lax import _bodies as bodies
 from cotan.lax import _lanes as lanes
 from cotan.lax._bodies import either, rewired, settle
 from cotan.lax._builtin import Builtin
+from cotan.lax._loop_rules import jvp_loop
 from cotan.lax._reductions import reduce_or
-from cotan.lax._scan import jvp_loop
 from cotan.lax._state import discharge, discharged, ref_inputs, takes_refs, through_values
 
 __all__ = ["while_loop", "while_p"]

@@ -28,7 +28,7 @@ from cotan.lax._convert import convert
 from cotan.lax._dynamic import dynamic_index_in_dim, dynamic_update_index_in_dim
 from cotan.lax._formula import Term
 from cotan.lax._logic import lt
-from cotan.lax._scan import pruned, split_body, transpose_loop_body, unknown_carries
+from cotan.lax._loop_rules import pruned, split_body, transpose_loop_body, unknown_carries
 from cotan.lax._while import loop_params, while_loop, while_p
 
 _COUNT = ShapedArray((), dtypes.int64)
@@ -199,8 +199,8 @@ def _transposed(
     split = split_body(body, body_flags + carry_flags, len(body_flags), num_carry)
     num_fixed, num_state = len(split.hoisted.outvars), carry_flags.count(False)
     flags = [False] * num_fixed + [True] * sum(body_flags + carry_flags) + [False] * len(split.stacked)
-    step_back, taken, given = transpose_loop_body(
-        split.unknown, flags, nonzeros, num_fixed + sum(body_flags), len(nonzeros)
+    step_back, taken, given, _ = transpose_loop_body(
+        split.unknown, flags, nonzeros, num_fixed + sum(body_flags), len(nonzeros), None
     )
     step = pruned(rewired(split.known, outvars=split.known.outvars[:num_state]))
     total_avals = step_back.out_avals[: len(step_back.outvars) - sum(taken)]

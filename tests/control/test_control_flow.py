@@ -250,3 +250,52 @@ def test_nested_batches_of_while():
         )(n, rate)
 
     check(repeat, np.int32([4, 0, 1]), X)
+
+
+def loops_in_gradient(f, *args):
+    return [eqn for eqn in cotan.make_jaxpr(cotan.grad(f))(*args).eqns if eqn.primitive is lax.scan_p]
+
+
+def test_cheap_residuals_are_computed_again():
+    def f(lib, x):
+        step = lambda h, _: (lib.lax.tanh(h) * lib.lax.broadcast(lib.lax.sin(total(lib, h)), (3,)), None)
+        return total(lib, lib.lax.scan(step, x, length=5)[0])
+
+    forward, _ = loops_in_gradient(functools.partial(f, cotan), X)
+    assert sorted(var.aval.shape for var in forward.outvars[1:]) == [(5,), (5,), (5, 3)]
+    check(lambda lib, x: lib.grad(functools.partial(f, lib))(x), X)
+
+
+def test_the_gradient_of_indexing_in_a_loop_updates_in_place():
+    def f(lib, x):
+        def step(i, state):
+            table, product = state
+            read = lib.jit(lambda j: x[lib.numpy.stack([j, j, 9 * j])].sum())
+            return table.at[i + 1].set(table[i] * x[i]), product * x[i] + read(i) + table[i - 1]
+
+        table, product = lib.lax.fori_loop(0, 6, step, (x, 1.0))
+        return table.sum() + product
+
+    x = np.linspace(0.5, 1.5, 7, dtype=np.float32)
+    check(lambda lib, x: lib.grad(functools.partial(f, lib))(x), x)
+    _, backward = loops_in_gradient(functools.partial(f, cotan), x)
+    whole = {eqn.primitive.name for eqn in backward.params["jaxpr"].eqns if eqn.outvars[0].aval.shape == x.shape}
+    assert "add_any" not in whole and "broadcast_in_dim" not in whole
+
+
+@pytest.mark.parametrize("formula", ["ij,j->i", "ji,j->i", "j,ji->i", "bij,bj->bi"])
+def test_outer_products_are_summed_after_the_loop(formula):
+    rng = np.random.default_rng(2)
+    batch = (2,) if "b" in formula else ()
+    w, xs = (np.float32(rng.normal(size=shape)) / 8 for shape in [(*batch, 24, 24), (9, *batch, 24)])
+
+    def f(lib, w):
+        product = lambda h: lib.numpy.einsum(formula, *((h, w) if formula[1] == "," else (w, h)))
+        step = lambda h, x: (lib.numpy.tanh(product(h) + lib.jit(product)(x)), None)
+        return lib.lax.scan(step, xs[0], xs)[0].sum()
+
+    check(
+        lambda lib, w: lib.value_and_grad(lambda w: (lib.grad(functools.partial(f, lib))(w) ** 2).sum())(w), w, tol=2e-4
+    )
+    _, backward = loops_in_gradient(functools.partial(f, cotan), w)
+    assert w.shape not in [var.aval.shape for var in backward.outvars]
