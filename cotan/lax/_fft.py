@@ -53,7 +53,7 @@ class Fft(Builtin):
         expected = _halved(fft_lengths) if fft_type == FftType.IRFFT else fft_lengths
         if not fft_lengths or x.shape != batch + expected:
             raise ValueError(
-                f"{FftType(fft_type).name} of lengths {fft_lengths} needs a shape that ends in {expected}, got {x.shape}."
+                f"{FftType(fft_type).name} of lengths {fft_lengths} needs last axes {expected}, got {x.shape}."
             )
         if fft_type == FftType.IRFFT:
             return x.update(batch + fft_lengths, dtypes.to_real(x.dtype), False)

@@ -158,7 +158,7 @@ def _backward(z: Parts) -> Parts:
 def _untangle(z: Parts, n: int, scale: float) -> Parts:
     """The butterfly between half the spectrum of a real signal and the spectrum of its even + i * odd samples.
 
-    It gives `(z + m) - i w (z - m)`, times `scale`, where `m` is `z` mirrored and conjugated and `w` is a root of unity.
+    It gives `(z + m) - i w (z - m)`, times `scale`, for the mirrored conjugate `m` of `z` and a root of unity `w`.
     """
     (x, y), (mirror_x, mirror_y) = z, [lax.rev(part, (0,)) for part in z]
     turned = _times(

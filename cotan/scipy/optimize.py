@@ -211,7 +211,7 @@ def minimize(
     x = to_inexact_array("minimize", x0)
     if x.ndim != 1 or x.aval.kind != "f":
         raise TypeError(with_user_line(f"minimize needs a real vector to start from, got {x.aval}. Flatten it."))
-    settings = ({} if tol is None else {"gtol": tol}) | dict(options or {})
+    settings: dict[str, Any] = ({} if tol is None else {"gtol": tol}) | dict(options or {})
     estimate: Any
     if method.lower() == "bfgs":
         estimate = _Dense(jnp.eye(x.size, dtype=x.dtype))

@@ -1,4 +1,4 @@
-"""What the matrix primitives share: batch axes, half precision, empty and non-finite input, and the choice of method."""
+"""What the matrix primitives share: batch axes, half precision, empty and non-finite input, and choosing a method."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -10,7 +10,7 @@ from cotan._core.array import Array, scalar_like, to_array
 from cotan._core.avals import ShapedArray
 from cotan._core.typing import ArrayLike
 from cotan.interpreters import ad
-from cotan.lax.linalg._base import MatrixPrimitive, Results, nan_unless, square_size, succeeded
+from cotan.lax.linalg._base import MatrixPrimitive, Results, square_size, succeeded
 from cotan.lax.linalg._lapack import Updated, lapack, wrapper
 from cotan.lax.linalg._matrix import (
     cast,
@@ -49,7 +49,7 @@ class Cholesky(MatrixPrimitive):
         n = a.shape[0]
         factor, info = lapack("potrf", a.dtype, "U", n, Updated(a), n)
         last = real(lax.index_in_dim(diagonal(factor), n - 1, keepdims=False))
-        return [tril(*nan_unless(lax.bitwise_and(succeeded(info), lax.gt(last, scalar_like(last, 0))), [factor]))]
+        return [tril(where(lax.bitwise_and(succeeded(info), lax.gt(last, scalar_like(last, 0))), factor, nan_of(a)))]
 
     def inline(self, a: Array) -> list[Array]:
         n = a.shape[0]

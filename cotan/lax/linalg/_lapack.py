@@ -71,7 +71,8 @@ def _number(value: int | str) -> np.ndarray:
 @functools.lru_cache(maxsize=256)
 def _workspace_sizes(function: Foreign, args: tuple[Any, ...]) -> tuple[int, ...]:
     """Ask a routine how much room it wants. Given -1 as a size it reads no array, so `args` has None for those."""
-    values, positions = [], []
+    values: list[np.ndarray] = []
+    positions = []
     for arg in args:
         if isinstance(arg, Workspace):
             positions.append(len(values))

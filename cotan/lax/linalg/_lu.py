@@ -200,7 +200,7 @@ class FactoredSolve(MatrixPrimitive):
         return [x]
 
     def _expand(self, *args: Array, **params: Any) -> list[Array]:
-        return [lu_solve(*args[1:], **params)]
+        return [lu_solve(args[1], args[2], args[3], **params)]
 
     def derivative(self, *args: Any, **params: Any) -> tuple[Array, Any]:
         *system, b, da, _, _, db = args
@@ -226,7 +226,7 @@ factored_solve_p = FactoredSolve("factored_solve")
 
 
 def lu(x: ArrayLike) -> tuple[Array, Array, Array]:
-    """`(lu, pivots, permutation)`, where `x[permutation] == l @ u` and `lu` holds both factors but `l`'s unit diagonal."""
+    """`l` (without its unit diagonal) and `u` in one matrix, the row swaps, and the `p` with `x[p] == l @ u`."""
     return lu_p.bind(x)
 
 

@@ -39,7 +39,7 @@ def qdwh(
     eps: float | None = None,
     dynamic_shape: tuple[ArrayLike, ArrayLike] | None = None,
 ) -> tuple[Array, Array, Array, Array]:
-    """`(u, h, iterations, converged)`, where `x == u @ h`, `u` has orthonormal columns and `h` is positive semidefinite.
+    """`(u, h, iterations, converged)`, where `x == u @ h`, `u` is orthonormal and `h` is positive semidefinite.
 
     `x` has full rank and no more columns than rows. `dynamic_shape` gives the part of it that is not padding.
     """

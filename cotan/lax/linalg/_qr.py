@@ -96,7 +96,7 @@ class HouseholderProduct(MatrixPrimitive):
     def results(self, a: ShapedArray, taus: ShapedArray) -> Results:
         if not a.shape[0] >= a.shape[1] >= taus.size:
             raise ValueError(
-                f"householder_product needs shapes [..., m, n] and [..., k] with m >= n >= k, got {a.shape} and {taus.shape}."
+                f"householder_product needs rows >= columns >= reflectors, got {a.shape} and {taus.shape}."
             )
         return [(a.shape, a.dtype)]
 
@@ -196,7 +196,7 @@ qr_p = Qr("qr")
 
 
 def qr(x: ArrayLike, *, pivoting: bool = False, full_matrices: bool = True, use_magma: bool | None = None) -> Any:
-    """A unitary `q` and an upper triangular `r` with `q @ r == x`; with `pivoting`, also `p`, and `q @ r == x[:, p]`."""
+    """A unitary `q` and an upper triangular `r` with `q @ r == x`; `pivoting` adds `p`, for `q @ r == x[:, p]`."""
     return tuple(qr_p.bind(x, pivoting=bool(pivoting), full_matrices=bool(full_matrices), use_magma=use_magma))
 
 

@@ -91,5 +91,5 @@ def hessenberg(a: ArrayLike) -> tuple[Array, Array]:
 
 
 def tridiagonal(a: ArrayLike, *, lower: bool = True) -> tuple[Array, Array, Array, Array]:
-    """Make a Hermitian matrix tridiagonal: the packed reflectors, the diagonal, the off-diagonal and the scale factors."""
+    """Make a Hermitian matrix tridiagonal: the reflectors, the diagonal, the off-diagonal and the scale factors."""
     return tridiagonal_p.bind(a, lower=bool(lower))

@@ -73,7 +73,7 @@ def _is_lower(triangle: str | None) -> bool:
 
 
 def eigh(a: ArrayLike, UPLO: str | None = None, symmetrize_input: bool = True) -> EighResult:
-    """The ascending eigenvalues and the eigenvectors of a Hermitian matrix. `UPLO` counts only if it is not symmetrized."""
+    """Ascending eigenvalues, and eigenvectors, of the Hermitian part of `a`, or else of its `UPLO` triangle."""
     v, w = lax.linalg.eigh(to_inexact_array("eigh", a), lower=_is_lower(UPLO), symmetrize_input=symmetrize_input)
     return EighResult(w, v)
 

@@ -77,7 +77,7 @@ def lu_factor(a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True
 def lu(
     a: ArrayLike, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Array, ...]:
-    """A permutation, a unit lower and an upper triangular matrix whose product is `a`. `permute_l` joins the first two."""
+    """A permutation `p` and triangular `l` and `u` with `p @ l @ u == a`; with `permute_l`, `p @ l` and `u`."""
     factors, _, order = lax.linalg.lu(to_inexact_array("lu", a))
     k = min(factors.shape[-2:])
     lower = part(factors, -1, 0, k)

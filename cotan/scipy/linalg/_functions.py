@@ -135,7 +135,7 @@ def sqrtm(A: ArrayLike, blocksize: int = 1) -> Array:
 
 
 def funm(A: ArrayLike, func: Callable[[Array], Array], disp: bool = True) -> Any:
-    """`func` of a matrix, by Parlett's recurrence, which needs distinct eigenvalues. `disp=False` adds an error bound."""
+    """`func` of a matrix, by Parlett's recurrence, for distinct eigenvalues. `disp=False` adds an error estimate."""
     A = square_matrix("funm", A)
     if A.ndim != 2:
         raise ValueError(with_user_line(f"funm takes one matrix, got shape {A.shape}. Use vmap for several."))

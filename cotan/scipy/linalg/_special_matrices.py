@@ -99,7 +99,7 @@ def fiedler_companion(a: ArrayLike) -> Array:
 
 
 def leslie(f: ArrayLike, s: ArrayLike) -> Array:
-    """A population model's matrix, with the fecundities `f` as its first row and survival rates `s` below the diagonal."""
+    """A population model, with fecundities `f` as its first row and survival rates `s` below the diagonal."""
     f, s = _vectors("leslie", f, s, least=2)
     n = f.shape[-1]
     if s.shape[-1] != n - 1:

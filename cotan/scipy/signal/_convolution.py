@@ -37,7 +37,7 @@ def _check_nested(x: Array, y: Array, axes: Sequence[int]) -> None:
     if min(differences, default=0) < 0 < max(differences, default=0):
         raise ValueError(
             with_user_line(
-                f"One input must be at least as large as the other along every axis, got shapes {x.shape} and {y.shape}. "
+                f"One input must be at least as large as the other on every axis, got {x.shape} and {y.shape}. "
                 "Only the FFT method, in the 'full' and 'same' modes, takes others."
             )
         )

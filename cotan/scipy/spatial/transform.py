@@ -95,7 +95,7 @@ class Rotation:
 
     @classmethod
     def from_euler(cls, seq: str, angles: ArrayLike, degrees: bool = False) -> "Rotation":
-        """From turns about up to three axes, which are fixed if `seq` is in lower case and move with the body if not."""
+        """From turns about up to three axes, which are fixed if `seq` is in lower case, and otherwise turn too."""
         axes = _euler_axes(seq, 1)
         angles = _ending_in("from_euler", jnp.atleast_1d(jnp.asarray(angles)), len(axes))
         halves = jnp.unstack((jnp.deg2rad(angles) if degrees else angles) / 2, axis=-1)
@@ -251,11 +251,10 @@ class Slerp(NamedTuple):
         if not isinstance(rotations, Rotation):
             raise TypeError(with_user_line(f"rotations must be a Rotation, got {type(rotations)}."))
         times = jnp.asarray(times, rotations.quat.dtype)
-        if times.ndim != 1 or times.shape != rotations.quat.shape[:-1] or times.size < 2:
+        count = 1 if rotations.single else len(rotations)
+        if times.ndim != 1 or not 2 <= times.size == count:
             raise ValueError(
-                with_user_line(
-                    f"Slerp needs two or more rotations and a time for each, got {rotations.quat.shape[:-1]} and {times.shape}."
-                )
+                with_user_line(f"Slerp needs a time for each of two or more rotations, got {times.size} for {count}.")
             )
         return cls(times, jnp.diff(times), rotations[:-1], (rotations[:-1].inv() * rotations[1:]).as_rotvec())
 
