@@ -148,7 +148,7 @@ def _trace(caller: str, function: Callable[..., Any], *args: PyTree) -> bodies.B
 
 
 def _bind(primitive: Implicit, traced: Sequence[Any], operands: Sequence[Any]) -> Any:
-    consts = [[] if body is None else body.consts for body in traced]
+    consts: list[list[Any]] = [[] if body is None else body.consts for body in traced]
     jaxprs = tuple(body and body.jaxpr for body in traced)
     args = [x for group in (*consts, operands) for x in group]
     return traced[1].out_tree.unflatten(primitive.bind(*args, const_lengths=tuple(map(len, consts)), jaxprs=jaxprs))

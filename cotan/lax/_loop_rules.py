@@ -19,8 +19,9 @@ _CHEAP = frozenset(
 _MOST_REPEATED = 4  # equations, for one residual
 
 
-def _interleaved(primals: Sequence[Any], tangents: Sequence[Any], nonzeros: Sequence[bool], *sizes: int) -> list[Any]:
-    """Put each group of tangents after its group of primals. `sizes` are those of all groups but the last."""
+def _interleaved(values: Sequence[Any], nonzeros: Sequence[bool], *sizes: int) -> list[Any]:
+    """From primals and then tangents, each group of primals followed by its tangents. The last group has no size."""
+    primals, tangents = split_list(values, len(nonzeros))
     counts = [sum(group) for group in split_list(nonzeros, *sizes)[:-1]]
     pairs = zip(split_list(primals, *sizes), split_list(tangents, *counts))
     return [x for group, group_tangents in pairs for x in group + group_tangents]
@@ -39,8 +40,8 @@ def jvp_loop_body(
     carry = settle(carry, lambda flags: derive(flags)[1])
     derived, nonzeros_out = derive(carry)
     nonzeros = consts + carry + xs
-    invars = _interleaved(*split_list(derived.invars, len(nonzeros)), nonzeros, num_consts, num_carry)  # type: ignore[call-arg]
-    outvars = _interleaved(*split_list(derived.outvars, len(nonzeros_out)), nonzeros_out, num_carry)  # type: ignore[call-arg]
+    invars = _interleaved(derived.invars, nonzeros, num_consts, num_carry)
+    outvars = _interleaved(derived.outvars, nonzeros_out, num_carry)
     return rewired(derived, invars, outvars), nonzeros, nonzeros_out
 
 
@@ -57,7 +58,7 @@ def jvp_loop(
     derived, nonzeros, nonzeros_out = jvp_loop_body(jaxpr, given, num_consts, num_carry)
     tangents = [ad.instantiate_zeros(t) for t in select(nonzeros, tangents)]
     extra_consts, extra_carry = sum(nonzeros[:num_consts]), sum(nonzeros_out[:num_carry])
-    args = _interleaved(primals, tangents, nonzeros, num_consts, num_carry)
+    args = _interleaved([*primals, *tangents], nonzeros, num_consts, num_carry)
     results = bind(args, derived, num_consts + extra_consts, num_carry + extra_carry)
     carry, carry_tangents, ys, y_tangents = split_list(results, num_carry, extra_carry, len(nonzeros_out) - num_carry)
     zeros = map(ad.Zero.from_primal_value, select(negated(nonzeros_out), carry + ys))
@@ -205,11 +206,12 @@ def transpose_loop_body(
     transposed, given = derive(carry)
     totals = transposed.out_avals[: sum(given[:linear_consts])]
     fixed, sliced = num_consts - linear_consts, len(linear) - num_consts - num_carry - linear_xs
-    products = []
+    products: list[tuple[int, Product]] = []
 
     def step(*args: Any) -> list[Any]:
         consts, sums, cotangents, xs, y_cotangents = split_list(args, fixed, len(totals), sum(carry), sliced)
-        accumulator, factors = Accumulator(length, xs + y_cotangents), []
+        accumulator = Accumulator(length, xs + y_cotangents)
+        factors: list[Any] = []
         results = accumulator.run(transposed, [accumulator.wrap(x) for x in consts + xs + cotangents + y_cotangents])
         for position, total in enumerate(sums):
             results[position], postponed = accumulator.wrap(total).plus(results[position]).without_products()

@@ -38,9 +38,12 @@ class DeepInterpreter(Interpreter):
         self, inputs: list[Any], jaxpr: ClosedJaxpr, num_consts: int, num_carry: int, **options: Any
     ) -> list[Any]:
         consts, carry, xs = split_list(inputs, num_consts, num_carry)
-        carry, ys = scan(
-            lambda carry, x: split_list(self.run(jaxpr, consts + carry + x), num_carry), carry, xs, **options
-        )  # type: ignore[arg-type, return-value]
+
+        def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = self.run(jaxpr, consts + carry + x)
+            return results[:num_carry], results[num_carry:]
+
+        carry, ys = scan(step, carry, xs, **options)
         return carry + ys
 
     def _while(

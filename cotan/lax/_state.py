@@ -232,7 +232,7 @@ def discharge(jaxpr: ClosedJaxpr) -> tuple[ClosedJaxpr, list[bool]]:
 
 
 def _read(ref: Any, used: bool) -> Any:
-    if not isinstance(ref, Cell) or not ref._home.ended or not isinstance(ref._home, StagingTrace):
+    if not isinstance(ref, Cell) or not isinstance(ref._home, StagingTrace) or not ref._home.ended:
         return get_p.bind(ref)
     # A custom call recorded a Ref of the very trace that is being discharged. That is harmless if it only passed it on.
     if used:

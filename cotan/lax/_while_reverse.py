@@ -2,7 +2,7 @@
 
 Partial evaluation counts the steps and saves nothing else. The transposed loop then recomputes the states that it
 needs from a stack of checkpoints, spaced by the binomial rule (Griewank, 1992): with `c` slots and no step run more
-than `r` times, it can reverse (c + r)! / (c! r!) steps. 256 slots reverse 33,000 steps for two more forward passes.
+than `r` times, it can reverse (c + r)! / (c! r!) steps. 256 slots reverse 33,000 steps for three more forward passes.
 """
 
 from collections.abc import Callable, Sequence
