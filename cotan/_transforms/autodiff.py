@@ -19,30 +19,6 @@ from cotan.interpreters import partial_eval as pe
 ArgNums = int | Sequence[int]
 
 
-class _FlatFunction:
-    """A function of pytrees as one of flat lists. After a call it has the output's structure and the auxiliary data."""
-
-    __slots__ = ("function", "in_tree", "has_aux", "out_tree", "aux")
-
-    def __init__(self, function: Callable[..., Any], in_tree: PyTreeDef, has_aux: bool) -> None:
-        self.function, self.in_tree, self.has_aux = function, in_tree, has_aux
-
-    def __call__(self, *leaves: Any) -> list[Any]:
-        result = self.function(*self.in_tree.unflatten(leaves))
-        if self.has_aux:
-            if not isinstance(result, (tuple, list)) or len(result) != 2:
-                raise TypeError(
-                    with_user_line(
-                        "expected function with aux output to return a two-element tuple, "
-                        f"but got type {type(result)} with value {result!r:.200}"
-                    )
-                )
-            result, aux = result
-            self.aux = ad.without_tangents(aux)
-        outputs, self.out_tree = tree_flatten(result)
-        return [to_array(x) for x in outputs]
-
-
 def _flatten_arrays(tree: PyTree) -> tuple[list[Any], PyTreeDef]:
     leaves, treedef = tree_flatten(tree)
     return [to_array(x) for x in leaves], treedef
@@ -73,7 +49,7 @@ def jvp(fun: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = Fa
                 f"the primals have {in_tree} and the tangents {tangent_tree}."
             )
         )
-    flat = _FlatFunction(fun, in_tree, has_aux)
+    flat = ad.FlatFunction(fun, in_tree, has_aux)
     outputs, tangents_out = ad.jvp_flat(flat, inputs, [_jvp_tangent(x, t) for x, t in zip(inputs, given)])
     results = flat.out_tree.unflatten(outputs), flat.out_tree.unflatten(map(ad.materialise, tangents_out))
     return (*results, flat.aux) if has_aux else results
@@ -194,7 +170,7 @@ class Transpose(Pullback):
 def _linearize(
     kind: type[_Derivative], fun: Callable[..., Any], inputs: Sequence[Any], in_tree: PyTreeDef, has_aux: bool
 ) -> tuple[Any, ...]:
-    flat = _FlatFunction(fun, in_tree, has_aux)
+    flat = ad.FlatFunction(fun, in_tree, has_aux)
     outputs, nonzeros, jaxpr, residuals = ad.linearize_flat(flat, inputs)
     out_avals = tuple([typeof(x).to_tangent_aval() for x in outputs])
     derivative = kind(_Linearisation(jaxpr, in_tree, flat.out_tree, out_avals, tuple(nonzeros)), residuals)
@@ -229,7 +205,7 @@ def linear_transpose(fun: Callable[..., Any], *primals: Any, reduce_axes: Any = 
     check_callable(fun)
     leaves, in_tree = tree_flatten(primals)
     avals = [_described_type(x) for x in leaves]
-    flat = _FlatFunction(fun, in_tree, False)
+    flat = ad.FlatFunction(fun, in_tree, False)
     jaxpr, _, residuals = pe.trace_to_jaxpr_nounits(flat, [pe.PartialVal.unknown(aval) for aval in avals], True)
     out_avals = tuple(atom.aval for atom in jaxpr.outvars)
     kinds = {aval.kind for aval in (*avals, *out_avals)}

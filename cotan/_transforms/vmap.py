@@ -5,10 +5,11 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from cotan._core.array import to_array, typeof
+from cotan._core.array import typeof
 from cotan._core.source import with_user_line
 from cotan._core.tree import PyTreeDef, broadcast_prefix, leaf_paths, tree_flatten, tree_leaves
 from cotan._core.typing import PyTree
+from cotan._transforms import ragged
 from cotan._transforms.boundary import check_callable, transformed
 from cotan.interpreters import batching
 
@@ -47,7 +48,9 @@ def _mapped_size(leaves: Sequence[Any], specs: Sequence[Any], in_tree: PyTreeDef
     """The one size that all the mapped axes have."""
     sizes: dict[int, int] = {}
     for position, (x, axis) in enumerate(zip(leaves, specs)):
-        if type(axis) is int and not batching.is_vmappable(x):
+        if type(x) is batching.Jumble:
+            sizes[position] = x.aval.length
+        elif type(axis) is int and not batching.is_vmappable(x):
             shape = typeof(x).shape
             if not -len(shape) <= axis < len(shape):
                 raise ValueError(
@@ -65,7 +68,7 @@ def _mapped_size(leaves: Sequence[Any], specs: Sequence[Any], in_tree: PyTreeDef
             position = next(position for position, found in sizes.items() if found == size)
             lines.append(
                 f"  * {count} of size {size}, such as axis {specs[position]} of {_argument_name(in_tree, position)}, "
-                f"which is {typeof(leaves[position]).str_short()}"
+                f"which is {getattr(leaves[position], 'aval', None) or typeof(leaves[position])}"
             )
         raise ValueError(
             with_user_line("vmap got inconsistent sizes for array axes to be mapped:\n" + "\n".join(lines))
@@ -116,8 +119,7 @@ def vmap(
                     f"arguments passed to the function, but got len(in_axes)={len(in_axes)}, len(args)={len(args)}"
                 )
             )
-        is_leaf = batching.is_vmappable if batching.vmappables else None
-        leaves, in_tree = tree_flatten((args, kwargs), is_leaf)
+        leaves, in_tree = tree_flatten((args, kwargs), batching.is_vmappable)
         specs = _spec_for_each_leaf("in_axes", in_axes, in_tree.children()[0])
         specs += [0] * (len(leaves) - len(specs))
         size = _mapped_size(leaves, specs, in_tree, axis_size)
@@ -125,7 +127,7 @@ def vmap(
 
         def flat(*elements: Any) -> list[Any]:
             positional, keywords = in_tree.unflatten(elements)
-            outputs, out_tree = tree_flatten(fun(*positional, **keywords), is_leaf)
+            outputs, out_tree = tree_flatten(fun(*positional, **keywords), batching.is_vmappable)
             out_trees.append(out_tree)
             return outputs
 
@@ -133,8 +135,8 @@ def vmap(
             return _spec_for_each_leaf("out_axes", out_axes, out_trees[0])
 
         axis_data = batching.AxisData(axis_name, size, spmd_axis_name)
-        leaves = [to_array(x) if type(s) is int and not batching.is_vmappable(x) else x for x, s in zip(leaves, specs)]
-        outputs = batching.map_elements(flat, axis_data, leaves, specs, destinations, sum_match)
+        apply = ragged.map_ragged if ragged.is_ragged(leaves, specs) else batching.map_elements
+        outputs = apply(flat, axis_data, leaves, specs, destinations, sum_match)
         return out_trees[0].unflatten(outputs)
 
     return transformed(fun, mapped, "The vectorised version")

@@ -8,12 +8,15 @@ import numpy as np
 
 from cotan._core import dtypes, errors, hooks
 from cotan._core.array import to_array, typeof
+from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, Literal, eval_jaxpr, memoised
+from cotan._core.leaks import check_leaks
 from cotan._core.lists import merge, select
 from cotan._core.primitive import Primitive
+from cotan._core.source import with_user_line
 from cotan._core.staging import trace_closed
 from cotan._core.trace import Trace, Tracer, TraceTag, concrete_value, state
-from cotan._core.tree import register_pytree_node, tree_flatten
+from cotan._core.tree import PyTreeDef, register_pytree_node, tree_flatten
 from cotan._core.typing import Params
 from cotan.interpreters import partial_eval as pe
 
@@ -22,13 +25,25 @@ __all__ = [
     "JVPTracer",
     "UndefinedPrimal",
     "Zero",
+    "add_jaxvals",
+    "add_jaxvals_p",
     "add_tangents",
-    "backward_pass",
+    "defbilinear",
+    "defjvp",
+    "defjvp2",
+    "deflinear",
+    "deflinear2",
+    "get_primitive_transpose",
     "instantiate_zeros",
     "is_undefined_primal",
+    "jvp",
+    "linearize",
     "primitive_jvps",
     "primitive_transposes",
+    "zeros_like_aval",
 ]
+
+add_jaxvals_p: Primitive  # it belongs to `lax`, so `__getattr__` fetches it
 
 # (primals, tangents, **params) -> (out, tangent). Tangents may be `Zero`, but not all of them.
 primitive_jvps: dict[Primitive, Callable[..., Any]] = {}
@@ -168,15 +183,36 @@ def jvp_flat(
     for x, _ in pairs:
         if isinstance(x, Tracer) and x._trace.main.ended:
             raise errors.leaked_tracer(x)
+    if settings.jax_check_tracer_leaks and tag is None:
+        del outputs
+        check_leaks(trace)
     return [x for x, _ in pairs], [t for _, t in pairs]
 
 
-def without_tangents(tree: Any) -> Any:
-    """A pytree of any objects, with the tangents of the differentiation that is running taken off its arrays."""
-    trace = state.trace
-    assert isinstance(trace, JVPTrace)
-    leaves, treedef = tree_flatten(tree)
-    return treedef.unflatten([x.primal if trace.owns(x) else x for x in leaves])
+class FlatFunction:
+    """A function of pytrees as one of flat lists. After a call it has the output's structure and the auxiliary data."""
+
+    __slots__ = ("function", "in_tree", "has_aux", "out_tree", "aux")
+
+    def __init__(self, function: Callable[..., Any], in_tree: PyTreeDef, has_aux: bool) -> None:
+        self.function, self.in_tree, self.has_aux = function, in_tree, has_aux
+
+    def __call__(self, *leaves: Any) -> list[Any]:
+        result = self.function(*self.in_tree.unflatten(leaves))
+        if self.has_aux:
+            if not isinstance(result, (tuple, list)) or len(result) != 2:
+                raise TypeError(
+                    with_user_line(
+                        "expected function with aux output to return a two-element tuple, "
+                        f"but got type {type(result)} with value {result!r:.200}"
+                    )
+                )
+            result, aux = result
+            trace, (leaves, tree) = state.trace, tree_flatten(aux)
+            assert isinstance(trace, JVPTrace)
+            self.aux = tree.unflatten([x.primal if trace.owns(x) else x for x in leaves])
+        outputs, self.out_tree = tree_flatten(result)
+        return [to_array(x) for x in outputs]
 
 
 @memoised
@@ -262,13 +298,7 @@ def backward_pass(
             if not eqn.effects and not any(var in totals for var in eqn.outvars):
                 continue
             primitive = eqn.primitive
-            rule = primitive_transposes.get(primitive)
-            if rule is None:
-                raise NotImplementedError(
-                    f"Transpose rule (for reverse-mode differentiation) for '{primitive}' not implemented. "
-                    "A tangent must be a linear function of the input tangents; for a new linear primitive, "
-                    "add a rule to ad.primitive_transposes."
-                )
+            rule = primitive_transposes.get(primitive) or get_primitive_transpose(primitive)
             state.source = eqn.source_info or outer_source
             incoming = [take(var) for var in eqn.outvars] if primitive.multiple_results else take(eqn.outvars[0])
             for atom, cotangent in zip(eqn.invars, rule(incoming, *map(read, eqn.invars), **eqn.params) or ()):
@@ -298,7 +328,8 @@ def transpose_jaxpr(
     Both `instantiate` and the flags that come back have an entry for each linear input.
     """
     known_avals = select([not flag for flag in linear], jaxpr.in_avals)
-    cotangent_avals = [aval.to_tangent_aval() for aval in jaxpr.out_avals]
+    # The outputs are tangents already, or the integers of a function that `linear_transpose` was given.
+    cotangent_avals = jaxpr.out_avals
     forced = [instantiate] * sum(linear) if isinstance(instantiate, bool) else instantiate
     nonzeros_out: list[bool] = []
 
@@ -317,3 +348,100 @@ def transpose_jaxpr(
 def apply_linear(jaxpr: Jaxpr, consts: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
     """Evaluate a jaxpr from `linearize_flat`."""
     return eval_jaxpr(jaxpr, consts, *map(instantiate_zeros, tangents))
+
+
+def jvp(
+    fun: Any, primals: Any, tangents: Any, has_aux: bool = False, instantiate: bool = True, transform_stack: bool = True
+) -> tuple[Any, ...]:
+    """`cotan.jvp` without its checks. Tangents may be `Zero`, and those that come out stay so unless `instantiate`."""
+    inputs, in_tree = tree_flatten(primals)
+    flat = FlatFunction(fun, in_tree, has_aux)
+    outputs, results = jvp_flat(flat, inputs, in_tree.flatten_up_to(tangents))
+    pair = flat.out_tree.unflatten(outputs), flat.out_tree.unflatten(map(materialise, results) if instantiate else results)
+    return (*pair, flat.aux) if has_aux else pair
+
+
+def linearize(traceable: Any, primals_ft: Any, has_aux: bool = False, is_vjp: bool = False) -> tuple[Any, ...]:
+    """A function's result, which of its leaves have zero tangents, and a linear jaxpr and its constants for the rest."""
+    inputs, in_tree = tree_flatten(primals_ft)
+    flat = FlatFunction(traceable, in_tree, has_aux)
+    outputs, nonzeros, jaxpr, consts = linearize_flat(flat, inputs)
+    parts = flat.out_tree.unflatten(outputs), [not flag for flag in nonzeros], jaxpr, consts
+    return (*parts, flat.aux) if has_aux else parts
+
+
+def get_primitive_transpose(p: Primitive) -> Callable[..., Any]:
+    """A primitive's transpose rule."""
+    if p not in primitive_transposes:
+        raise NotImplementedError(
+            f"Transpose rule (for reverse-mode differentiation) for '{p}' not implemented. "
+            "A tangent must be a linear function of the input tangents; for a new linear primitive, "
+            "add a rule to ad.primitive_transposes."
+        )
+    return primitive_transposes[p]
+
+
+def zeros_like_aval(aval: Any) -> Any:
+    """An array of zeros of this type."""
+    return hooks.zeros(aval)
+
+
+def add_jaxvals(x: Any, y: Any) -> Any:
+    """The sum of two tangents that are not `Zero`."""
+    return hooks.add(x, y)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "add_jaxvals_p":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return hooks.add_primitive
+
+
+def defjvp2(primitive: Primitive, *jvprules: Callable[..., Any] | None) -> None:
+    """Differentiate a primitive by a rule `(tangent, output, *inputs, **params)` for each input, or None for zero."""
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        out = primitive.bind(*primals, **params)
+        terms = [share(t, out, *primals, **params) for share, t in zip(jvprules, tangents) if share and type(t) is not Zero]
+        return out, sum_tangents([Zero.from_primal_value(out), *terms])
+
+    primitive_jvps[primitive] = rule
+
+
+def defjvp(primitive: Primitive, *jvprules: Callable[..., Any] | None) -> None:
+    """`defjvp2`, for rules `(tangent, *inputs, **params)`."""
+
+    def ignoring_output(share: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda tangent, out, /, *primals, **params: share(tangent, *primals, **params)
+
+    defjvp2(primitive, *[share and ignoring_output(share) for share in jvprules])
+
+
+def deflinear2(primitive: Primitive, transpose_rule: Callable[..., Any]) -> None:
+    """Declare a primitive linear in all its inputs together, with `transpose_rule(cotangent, *inputs, **params)`."""
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        return primitive.bind(*primals, **params), primitive.bind(*map(instantiate_zeros, tangents), **params)
+
+    def transpose(cotangent: Any, *args: Any, **params: Any) -> Any:
+        return [None] * len(args) if type(cotangent) is Zero else transpose_rule(cotangent, *args, **params)
+
+    primitive_jvps[primitive], primitive_transposes[primitive] = rule, transpose
+
+
+def deflinear(primitive: Primitive, transpose_rule: Callable[..., Any]) -> None:
+    """`deflinear2`, for `transpose_rule(cotangent, **params)`."""
+    deflinear2(primitive, lambda cotangent, /, *args, **params: transpose_rule(cotangent, **params))
+
+
+def defbilinear(prim: Primitive, lhs_rule: Callable[..., Any], rhs_rule: Callable[..., Any]) -> None:
+    """Declare a primitive linear in each of its two inputs. A rule `(cotangent, x, y, **params)` transposes each."""
+
+    def transpose(cotangent: Any, x: Any, y: Any, /, **params: Any) -> list[Any]:
+        if is_undefined_primal(x) and is_undefined_primal(y):
+            raise NotImplementedError(f"{prim} cannot be transposed in both of its inputs at once: that is not linear.")
+        wanted = [type(cotangent) is not Zero and is_undefined_primal(operand) for operand in (x, y)]
+        return [rule(cotangent, x, y, **params) if flag else None for rule, flag in zip((lhs_rule, rhs_rule), wanted)]
+
+    defjvp(prim, lambda t, x, y, /, **params: prim.bind(t, y, **params), lambda t, x, y, /, **params: prim.bind(x, t, **params))
+    primitive_transposes[prim] = transpose

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from cotan._core import dtypes, hooks
-from cotan._core.array import typeof
+from cotan._core.array import to_array, typeof
 from cotan._core.avals import canonicalize_axis, mapped_aval, unmapped_aval
+from cotan._core.config import settings
+from cotan._core.leaks import check_leaks
 from cotan._core.source import with_user_line
 from cotan._core.trace import TraceTag, named_axis, set_current_trace, state
 from cotan.interpreters.ad import Zero
-from cotan.interpreters.batching._trace import AxisData, BatchTrace, batch_flat, move_batch_axis
+from cotan.interpreters.batching._ragged import Jumble, JumbleAxis, RaggedAxis, jumble_dim, make_jumble
+from cotan.interpreters.batching._trace import AxisData, BatchTrace, batch_flat, move_batch_axis, zero_if_mapped
 
 Vmappable = Elt = MapSpec = AxisSize = Any
 GetIdx = Callable[[], Any]
@@ -21,20 +24,10 @@ FromEltHandler = Callable[[Callable[..., Any], AxisSize, Elt, MapSpec], Vmappabl
 MakeIotaHandler = Callable[[AxisSize], Any]
 
 vmappables: dict[type, tuple[type, type]] = {}
-spec_types: set[type] = set()
+spec_types: set[type] = {JumbleAxis}
 to_elt_handlers: dict[type, ToEltHandler] = {}
 from_elt_handlers: dict[type, FromEltHandler] = {}
 make_iota_handlers: dict[type, MakeIotaHandler] = {}
-
-
-class ZeroIfMapped:
-    """The class of `zero_if_mapped`, the destination "axis 0 if the value is batched, and otherwise none"."""
-
-    def __repr__(self) -> str:
-        return "zero_if_mapped"
-
-
-zero_if_mapped = ZeroIfMapped()
 
 
 def register_vmappable(
@@ -58,7 +51,7 @@ def unregister_vmappable(data_type: type) -> None:
     """Undo `register_vmappable`, keeping what other containers still use."""
     spec_type, axis_size_type = vmappables.pop(data_type)
     del to_elt_handlers[data_type], from_elt_handlers[data_type]
-    if all(spec_type is not other for other, _ in vmappables.values()):
+    if spec_type is not JumbleAxis and all(spec_type is not other for other, _ in vmappables.values()):
         spec_types.discard(spec_type)
     if all(axis_size_type is not other for _, other in vmappables.values()):
         make_iota_handlers.pop(axis_size_type, None)
@@ -66,7 +59,7 @@ def unregister_vmappable(data_type: type) -> None:
 
 def is_vmappable(x: Any) -> bool:
     """Whether `vmap` treats `x` as one leaf with handlers of its own."""
-    return type(x) in vmappables
+    return type(x) is Jumble or type(x) in vmappables
 
 
 def make_iota(axis_size: AxisSize) -> Any:
@@ -77,6 +70,13 @@ def make_iota(axis_size: AxisSize) -> Any:
 
 def matchaxis(axis_name: Hashable, sz: int, mesh_axis: Any, src: Any, dst: Any, x: Any, sum_match: bool = False) -> Any:
     """`x` with its examples moved from `src` to `dst`. Only a sum can take a batched value to an unbatched one."""
+    if type(dst) is JumbleAxis:
+        ragged = dict(src.move_stacked_axis(0).ragged_axes) if type(src) is RaggedAxis else {}
+        data = move_batch_axis(x, sz, src.stacked_axis if ragged else src, 0)
+        sizes = [ragged.get(axis, size) for axis, size in enumerate(typeof(data).shape)]
+        return make_jumble(sz, sizes[1:], typeof(data).dtype, data)
+    if type(src) is RaggedAxis:
+        raise TypeError(with_user_line("vmap got a ragged output. Give it batching.jumble_axis in out_axes."))
     if dst is zero_if_mapped:
         dst = None if src is None else 0
     if dst is None:
@@ -128,11 +128,13 @@ def to_elt(trace: BatchTrace, get_idx: GetIdx, x: Vmappable, spec: MapSpec) -> E
     """What a mapped function sees of the argument `x`."""
     if (handler := to_elt_handlers.get(type(x))) is not None:
         return handler(functools.partial(to_elt, trace, get_idx), get_idx, x, spec)
+    if type(x) is Jumble:
+        return trace.wrap(x.data, jumble_dim(x, spec))
     if spec is None:
         return x
     if type(spec) is not int:
         raise TypeError(with_user_line(f"vmap cannot map a value of type {type(x).__name__} along {spec!r}."))
-    return trace.wrap(x, canonicalize_axis(spec, typeof(x).ndim))
+    return trace.wrap(to_array(x), canonicalize_axis(spec, typeof(x).ndim))
 
 
 def from_elt(trace: BatchTrace, axis_size: AxisSize, mesh_axis: Any, i: int, x: Elt, spec: MapSpec) -> Vmappable:
@@ -156,10 +158,13 @@ def map_elements(
     parent = state.trace
     trace = BatchTrace(parent, TraceTag(), axis_data)
 
-    @functools.cache
+    index: list[Any] = []
+
     def get_idx() -> Any:
-        with set_current_trace(parent):
-            return trace.wrap(make_iota(axis_data.size), 0)
+        if not index:
+            with set_current_trace(parent):
+                index.append(trace.wrap(make_iota(axis_data.size), 0))
+        return index[0]
 
     def stack(position: int, x: Any, spec: MapSpec) -> Any:
         if sum_match and spec is None and not is_vmappable(x):
@@ -171,6 +176,10 @@ def map_elements(
     try:
         with set_current_trace(trace), named_axis(axis_data.name, axis_data.size):
             outputs = function(*[to_elt(trace, get_idx, x, spec) for x, spec in zip(args, specs, strict=True)])
-        return [stack(i, x, spec) for i, (x, spec) in enumerate(zip(outputs, destinations(), strict=True))]
+        outputs = [stack(i, x, spec) for i, (x, spec) in enumerate(zip(outputs, destinations(), strict=True))]
     finally:
         trace.tag.ended = True
+    if settings.jax_check_tracer_leaks:
+        index.clear()
+        check_leaks(trace)
+    return outputs

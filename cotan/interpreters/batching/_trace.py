@@ -1,4 +1,4 @@
-"""Batching: run a function written for one example on many at once."""
+"""The batching trace, and the batching of flat functions and jaxprs."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +11,20 @@ from cotan._core.primitive import Primitive
 from cotan._core.staging import trace_closed
 from cotan._core.trace import Trace, Tracer, TraceTag, named_axis, state
 from cotan._core.typing import Params
+from cotan.interpreters.batching._ragged import RaggedAxis, element_type
 
 not_mapped = None
+NotMapped = type(None)
+
+
+class ZeroIfMapped:
+    """The class of `zero_if_mapped`, the destination "axis 0 if the value is batched, and otherwise none"."""
+
+    def __repr__(self) -> str:
+        return "zero_if_mapped"
+
+
+zero_if_mapped = ZeroIfMapped()
 
 
 class AxisData(NamedTuple):
@@ -51,6 +63,12 @@ class _SimpleRules:
     def __getitem__(self, primitive: Primitive) -> Callable[..., Any]:
         return self._rules[primitive]
 
+    def __delitem__(self, primitive: Primitive) -> None:
+        del self._rules[primitive], fancy_primitive_batchers[primitive]
+
+    def get(self, primitive: Primitive, default: Any = None) -> Any:
+        return self._rules.get(primitive, default)
+
     def __contains__(self, primitive: Primitive) -> bool:
         return primitive in self._rules
 
@@ -63,9 +81,12 @@ class BatchTracer(Tracer):
 
     __slots__ = ("val", "batch_dim")
 
-    def __init__(self, trace: "BatchTrace", val: Any, batch_dim: Any) -> None:
+    def __init__(self, trace: "BatchTrace", val: Any, batch_dim: Any, source_info: Any = None) -> None:
         self._trace, self.val, self.batch_dim = trace, val, batch_dim
-        self.aval = mapped_aval(trace.axis_data.size, batch_dim, typeof(val))
+        if type(batch_dim) is RaggedAxis:
+            self.aval = element_type(batch_dim, typeof(val))
+        else:
+            self.aval = mapped_aval(trace.axis_data.size, batch_dim, typeof(val))
 
     def _origin(self) -> str:
         return "\nIt holds a different value for each example of a vmap."
@@ -84,8 +105,7 @@ class BatchTrace(Trace):
         return value if dim is None else BatchTracer(self, value, dim)
 
     def process_primitive(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
-        pairs = [self.to_batch_info(x) for x in args]
-        values, dims = tuple(x for x, _ in pairs), tuple(dim for _, dim in pairs)
+        values, dims = zip(*map(self.to_batch_info, args)) if args else ((), ())
         rule = fancy_primitive_batchers.get(primitive)
         previous = state.trace
         state.trace = self.parent_trace
@@ -105,10 +125,10 @@ class BatchTrace(Trace):
         return self.wrap(out, dim)
 
 
-def moveaxis(x: Any, source: int, destination: int) -> Any:
+def moveaxis(x: Any, src: int, dst: int) -> Any:
     """Move one axis of an array."""
     ndim = typeof(x).ndim
-    source, destination = source % ndim, destination % ndim
+    source, destination = src % ndim, dst % ndim
     if source == destination:
         return x
     order = [axis for axis in range(ndim) if axis != source]
@@ -184,3 +204,24 @@ def batch_jaxpr2(
 ) -> tuple[ClosedJaxpr, list[int | None]]:
     """A batched jaxpr, and where each output's batch axis falls."""
     return batch_jaxpr_to(closed_jaxpr, axis_data, in_axes, [None] * len(closed_jaxpr.outvars))
+
+
+def batch_jaxpr_axes(
+    closed_jaxpr: ClosedJaxpr, axis_data: AxisData, in_axes: Sequence[int | None], out_axes_dest: Sequence[Any]
+) -> tuple[ClosedJaxpr, list[bool]]:
+    """A batched jaxpr whose outputs go to axes, None or `zero_if_mapped`, and which of them are batched."""
+    natural = batch_jaxpr2(closed_jaxpr, axis_data, in_axes)[1]
+    pairs = list(zip(out_axes_dest, natural, strict=True))
+    if any(wanted is None and dim is not None for wanted, dim in pairs):
+        raise ValueError(f"The outputs have batch axes {natural}, so they cannot go to {list(out_axes_dest)}.")
+    axes = [(None if dim is None else 0) if wanted is zero_if_mapped else wanted for wanted, dim in pairs]
+    return batch_jaxpr_to(closed_jaxpr, axis_data, in_axes, axes)[0], [axis is not None for axis in axes]
+
+
+def batch_jaxpr(
+    closed_jaxpr: ClosedJaxpr, axis_data: AxisData, in_batched: Sequence[bool], instantiate: bool | Sequence[bool]
+) -> tuple[ClosedJaxpr, list[bool]]:
+    """A jaxpr with its batches along axis 0, and which outputs are batched. `instantiate` forces outputs to be."""
+    forced = [instantiate] * len(closed_jaxpr.outvars) if isinstance(instantiate, bool) else instantiate
+    in_axes = [0 if flag else None for flag in in_batched]
+    return batch_jaxpr_axes(closed_jaxpr, axis_data, in_axes, [0 if flag else zero_if_mapped for flag in forced])

@@ -1,0 +1,121 @@
+"""Sizes that differ between the examples of a `vmap`, and the bounded integers that give them."""
+
+import collections
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+from cotan._core import dtypes
+from cotan._core.array import SCALAR_AVALS, Array, ArrayImpl
+from cotan._core.config import settings
+from cotan._core.source import with_user_line
+
+
+class bint(dtypes.ExtendedDType):
+    """The dtype of integers from 0 to `bound`. Under `vmap`, such an integer can be the size of an axis."""
+
+    storage = dtypes.int32
+    # What a mapped function sees has a dtype that names its size, so that the size survives `jit` and other tracing.
+    dynamic_size: Any = None
+
+    def __init__(self, bound: int) -> None:
+        self.bound = operator.index(bound)
+        if not 0 <= self.bound < 2**31:
+            raise ValueError(with_user_line(f"The bound of a bint must be in [0, 2**31), but got {bound}."))
+        self.name = f"bint{{≤{self.bound}}}"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is bint and self.bound == other.bound and self.dynamic_size == other.dynamic_size
+
+    def __hash__(self) -> int:
+        return hash((self.bound, self.dynamic_size))
+
+    def format_array(self, x: ArrayImpl) -> str:
+        return f"Array({x._numpy().tolist()}, dtype={self.name})"
+
+
+class DynamicSize:
+    """The base of sizes that are not known while tracing."""
+
+    __slots__ = ()
+
+
+def dynamic_size(x: Any) -> Any:
+    """The size that `x` stands for inside a ragged `vmap`, or None."""
+    return x if isinstance(x, DynamicSize) else getattr(getattr(x, "dtype", None), "dynamic_size", None)
+
+
+class Length:
+    """One unknown: the length that each example has along some axes."""
+
+    def __init__(self, name: str, bound: int) -> None:
+        self.name, self.bound = name, bound
+
+
+class RaggedSize(Array, DynamicSize):
+    """A constant times a product of lengths. In a shape it is a size, and in arithmetic an integer scalar."""
+
+    __slots__ = ("lengths", "factor", "bound")
+
+    def __init__(self, lengths: Iterable[Length], factor: int = 1) -> None:
+        self.lengths, self.factor = tuple(lengths), factor
+        self.bound = factor * math.prod(length.bound for length in self.lengths)
+        self.aval = SCALAR_AVALS[settings.jax_enable_x64][int]
+
+    def _key(self) -> tuple[Any, ...]:
+        return frozenset(collections.Counter(self.lengths).items()), self.factor
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is RaggedSize and self._key() == other._key()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __mul__(self, other: Any) -> Any:  # type: ignore[override]
+        if type(other) is RaggedSize:
+            return RaggedSize(self.lengths + other.lengths, self.factor * other.factor)
+        if type(other) is int and other >= 0:
+            return RaggedSize(self.lengths, self.factor * other) if other else 0
+        return super().__mul__(other)
+
+    __rmul__ = __mul__  # type: ignore[assignment]
+
+    def _compare(self, compare: Callable[[Any, Any], bool], other: Any) -> Any:
+        """The answer if it is the same for every example, or else a traced one."""
+        if type(other) is int and compare(0, other) == compare(self.bound, other):
+            return compare(0, other)
+        return getattr(Array, f"__{compare.__name__}__")(self, other)
+
+    def __lt__(self, other: Any) -> Any:  # type: ignore[override]
+        return self._compare(operator.lt, other)
+
+    def __le__(self, other: Any) -> Any:  # type: ignore[override]
+        return self._compare(operator.le, other)
+
+    def __gt__(self, other: Any) -> Any:  # type: ignore[override]
+        return self._compare(operator.gt, other)
+
+    def __ge__(self, other: Any) -> Any:  # type: ignore[override]
+        return self._compare(operator.ge, other)
+
+    def __bool__(self) -> bool:
+        # Short cuts for empty arrays must not be taken, since other examples have elements.
+        return self.bound > 0
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            with_user_line(
+                f"The size {self} differs between the examples of a vmap, and this operation needs a fixed number. "
+                "Along a ragged axis, use elementwise operations, reductions and contractions."
+            )
+        )
+
+    __index__ = __int__ = __float__ = __array__ = _refuse
+
+    def __repr__(self) -> str:
+        factors = [f"{length.name}≤{length.bound}" for length in self.lengths]
+        return "*".join(factors if self.factor == 1 else [str(self.factor), *factors])
