@@ -12,10 +12,12 @@ from cotan._core import dtypes, hooks
 from cotan._core.array import Array, ArrayImpl, to_array, typeof
 from cotan._core.avals import ShapedArray
 from cotan._core.primitive import quietly
+from cotan._core.sizes import bint
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike
 from cotan.interpreters import ad, batching
 from cotan.lax import _formula as F
+from cotan.lax._bounded import convert_bounded
 from cotan.lax._builtin import Builtin
 from cotan.lax._elementwise import ANY, COMPLEX, FLOAT, INEXACT, WIDER, Elementwise, Linear, widen
 from cotan.lax._formula import Term
@@ -105,6 +107,8 @@ def convert(x: Any, new_dtype: DType, weak_type: bool = False) -> Any:
     aval = x.aval
     if aval.dtype == new_dtype and aval.weak_type == weak_type:
         return x
+    if type(new_dtype) is bint or type(aval.dtype) is bint:
+        return convert_bounded(x, new_dtype)
     if aval.kind == "c" and dtypes.kind(new_dtype) != "c":
         return convert((Term(x) != 0).value if new_dtype == dtypes.bool_ else real(x), new_dtype, weak_type)
     return convert_element_type_p.bind(x, new_dtype=new_dtype, weak_type=weak_type, sharding=None)
