@@ -1,5 +1,6 @@
 """Reading a NumPy-style index: what it selects along each axis, and how the result is laid out."""
 
+import functools
 import operator
 from typing import Any
 
@@ -19,6 +20,7 @@ from cotan.numpy._conversion import asarray
 from cotan.numpy._dynamic_slices import Slice
 
 _BASIC = (int, slice, type(None), type(Ellipsis), bool, Slice)
+_STATIC = frozenset({int, type(None)})
 
 
 def _entry(x: Any) -> Any:
@@ -114,13 +116,12 @@ class Selection:
 
     __slots__ = ("source", "ranges", "arrays", "offsets", "block", "block_at", "kept", "core", "new_axes", "shape")
 
-    def __init__(self, source: Shape, index: Any, *, clip: bool, wrap: bool = True, check: bool = False) -> None:
+    def __init__(self, source: Shape, index: Any, clip: bool, wrap: bool, check: bool) -> None:
         self.source = source
         self.ranges: list[range] = []
         self.arrays: dict[int, Array] = {}
         self.offsets: dict[int, Array] = {}
         self.kept: list[int] = []
-        check = check and settings.cotan_check_bounds
         entries = self._entries(index)
         layout: list[int | None] = []  # the result's axes outside the block: a size, or None for a new axis
         picked: list[int] = []  # the entries that are not slices
@@ -247,3 +248,24 @@ class Selection:
         """The starts, limits and strides of the smallest forward slice that holds the selection, which is not empty."""
         forward = [span if span.step > 0 else span[::-1] for span in self.ranges]
         return [span[0] for span in forward], [span[-1] + 1 for span in forward], [span.step for span in forward]
+
+
+@functools.lru_cache(maxsize=1024)
+def _static_selection(source: Shape, entries: tuple[Any, ...], clip: bool, wrap: bool) -> Selection:
+    index = tuple([slice(*entry) if type(entry) is tuple else entry for entry in entries])
+    return Selection(source, index, clip, wrap, False)
+
+
+def selection_of(source: Shape, index: Any, *, clip: bool, wrap: bool, check: bool) -> Selection:
+    """What `index` selects, remembered if it is made of plain numbers. `check` lets `cotan_check_bounds` apply."""
+    if check and settings.cotan_check_bounds:
+        return Selection(source, index, clip, wrap, True)
+    entries = []
+    for entry in index if type(index) is tuple else (index,):
+        if type(entry) is slice and _STATIC.issuperset(map(type, bounds := (entry.start, entry.stop, entry.step))):
+            entries.append(bounds)  # Slices are hashable only from Python 3.12.
+        elif type(entry) in _STATIC or entry is Ellipsis:
+            entries.append(entry)
+        else:
+            return Selection(source, index, clip, wrap, False)
+    return _static_selection(source, tuple(entries), clip, wrap)

@@ -18,7 +18,7 @@ from cotan.lax._addressing import CLIP, FILL_OR_DROP, PROMISE_IN_BOUNDS, GatherS
 from cotan.lax._creation import zeros
 from cotan.lax._shapes import broadcast_to, without
 from cotan.numpy._conversion import asarray
-from cotan.numpy._index_plan import Selection, index_dtype
+from cotan.numpy._index_plan import Selection, index_dtype, selection_of
 from cotan.numpy._promotion import convert
 
 _PLAIN = frozenset({int, slice, type(None), type(Ellipsis)})
@@ -112,7 +112,7 @@ def get(
         else:
             return ArrayImpl(ShapedArray(part.shape, x.aval.dtype, x.aval.weak_type), part)
     clip = rule is not FILL_OR_DROP
-    selection = Selection(x.aval.shape, index, clip=clip, wrap=wrap, check=mode is None or rule is PROMISE_IN_BOUNDS)
+    selection = selection_of(x.aval.shape, index, clip=clip, wrap=wrap, check=mode is None or rule is PROMISE_IN_BOUNDS)
     if not math.prod(selection.shape):
         return zeros(x.aval.update(shape=selection.shape))
     if not x.aval.size:
@@ -165,7 +165,7 @@ def scatter_addresses(selection: Selection) -> tuple[Array, Any]:
 def select_for_update(x: Array, index: Any, mode: Any, wrap: bool) -> tuple[Selection, GatherScatterMode]:
     rule = GatherScatterMode.from_any(mode)
     check = mode is None or rule is PROMISE_IN_BOUNDS
-    return Selection(x.aval.shape, index, clip=rule is CLIP, wrap=wrap, check=check), rule
+    return selection_of(x.aval.shape, index, clip=rule is CLIP, wrap=wrap, check=check), rule
 
 
 def _working_dtype(x: Array, values: Any, kind: str) -> Any:
@@ -194,6 +194,8 @@ def update(
     aval = x.aval
     values = values if isinstance(values, (Array, int, float)) else asarray(values)
     dtype = _working_dtype(x, values, kind)
+    if aval.kind == "b" and dtype == aval.dtype and kind in ("add", "subtract", "multiply"):
+        raise TypeError(with_user_line(f"Cannot {kind} booleans. Convert them with `.astype(int)`, or use min or max."))
     values = convert(values, dtype, aval.weak_type)
     if kind == "set" and type(x) is type(values) is ArrayImpl and state.trace is eval_trace and wrap and mode is None:
         try:

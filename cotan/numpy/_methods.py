@@ -1,6 +1,6 @@
 """The methods and properties of `Array`. Most are the `cotan.numpy` function of the same name."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -34,13 +34,11 @@ __all__: list[str] = []
 _FUNCTIONS = {
     _arithmetic: "clip conj conjugate",
     _axes: "ravel squeeze swapaxes",
-    _conversion: "copy",
     _joining: "repeat",
-    _products: "dot",
-    _reductions: "all any argmax argmin cumprod cumsum max mean min prod ptp std sum var",
+    _reductions: "all any argmax argmin cumprod cumsum max mean min prod ptp sum",
     _rounding: "round",
     _searching: "nonzero searchsorted",
-    _sorting: "argpartition argsort sort",
+    _sorting: "argpartition sort",
     _take: "choose take",
     _triangles: "diagonal trace",
 }
@@ -60,6 +58,26 @@ def _reinterpret(x: Array, dtype: Any) -> Array:
     return lax.bitcast_convert_type(lax.reshape(x, (*x.shape[:-1], x.shape[-1] * old // new, new // old)), dtype)
 
 
+def _spread_method(function: Callable[..., Array]) -> Callable[..., Array]:
+    """`std` or `var` as a method, which takes no `mean`."""
+
+    def method(
+        self: Array,
+        axis: Any = None,
+        dtype: DTypeLike = None,
+        out: None = None,
+        ddof: int = 0,
+        keepdims: bool = False,
+        *,
+        where: Any = None,
+        correction: Any = None,
+    ) -> Array:
+        return function(self, axis, dtype, out, ddof, keepdims, where=where, correction=correction)
+
+    method.__name__, method.__doc__ = function.__name__, f"`cotan.numpy.{function.__name__}` of this array."
+    return method
+
+
 class _Methods:
     """Each of these is copied to `Array`."""
 
@@ -72,6 +90,8 @@ class _Methods:
     nbytes = property(lambda self: self.aval.nbytes, doc="The number of bytes in all the elements.")
     __getitem__ = _indexing.get
     flatten = _axes.ravel
+    std = _spread_method(_reductions.std)
+    var = _spread_method(_reductions.var)
 
     @property
     def flat(self: Any) -> Any:
@@ -114,6 +134,26 @@ class _Methods:
     def transpose(self: Any, *args: Any) -> Array:
         """The array with its axes in a new order, given as one sequence or separately; by default reversed."""
         return _axes.transpose(self, args[0] if len(args) == 1 else args or None)
+
+    def copy(self: Any) -> Array:
+        """A new array with the same contents."""
+        return _conversion.copy(self)
+
+    def dot(self: Any, b: Any, *, precision: Any = None, preferred_element_type: DTypeLike = None) -> Array:
+        """The dot product with `b`."""
+        return _products.dot(self, b, precision=precision, preferred_element_type=preferred_element_type)
+
+    def argsort(
+        self: Any,
+        axis: int | None = -1,
+        *,
+        kind: None = None,
+        order: None = None,
+        stable: bool = True,
+        descending: bool = False,
+    ) -> Array:
+        """The indices that would sort the array along `axis`."""
+        return _sorting.argsort(self, axis, kind=kind, order=order, stable=stable, descending=descending)
 
     def compress(
         self: Any, condition: Any, axis: int | None = None, *, out: None = None, size: Any = None, fill_value: Any = 0

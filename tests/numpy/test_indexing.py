@@ -64,6 +64,8 @@ def test_matches_jax_in_64_bits(expression):
     e[0]
     e.at[0].set(1)
     x.at[0].set(v)
+    b.at[i].add(True)
+    jax.ops.segment_sum(b[:4], i)
     x.at[0].set(x[:1])
     x.at[0].get(mode="unknown")
     x.__setitem__(0, 1)

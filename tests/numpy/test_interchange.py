@@ -115,8 +115,16 @@ def test_array_namespace():
 
 
 SCIPY = """
+from scipy import fft, integrate, special, stats
+for function in (special.softmax, special.erf, stats.skew, stats.sem, fft.fft, integrate.cumulative_trapezoid):
+    same(function(x), function(host))
+"""
+# SciPy updates arrays in place unless they belong to a module called jax.
+SCIPY_WITH_ALIAS = """
+import sys, cotan.core
+sys.modules.update({"jax": cotan, "jax.numpy": cotan.numpy, "jax.core": cotan.core})
 from scipy import cluster, special, stats
-for function in (special.softmax, stats.zscore, stats.skew, cluster.vq.whiten):
+for function in (special.logsumexp, stats.zscore, cluster.vq.whiten):
     same(function(x), function(host))
 """
 SCIKIT_LEARN = """
@@ -134,7 +142,7 @@ for function in functions:
 """
 
 
-@pytest.mark.parametrize("script", [SCIPY, SCIKIT_LEARN], ids=["scipy", "scikit-learn"])
+@pytest.mark.parametrize("script", [SCIPY, SCIPY_WITH_ALIAS, SCIKIT_LEARN], ids=["scipy", "alias", "scikit-learn"])
 def test_array_api_modes_compute_with_our_arrays(script):
     # SciPy reads its switch when it is imported, so this needs a new process.
     prelude = """
