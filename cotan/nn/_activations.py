@@ -158,6 +158,7 @@ def selu(x: ArrayLike) -> Array:
 
 @composite
 def _gelu(x: Array, *, approximate: bool) -> Array:
+    x = lax.convert_element_type(x, x.dtype)  # never weakly typed, as in JAX
     if not approximate:
         return 0.5 * x * lax.erfc(x * -math.sqrt(0.5))
     # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper, and does not cancel for negative x.

@@ -42,7 +42,7 @@ def test_a_small_model_beats_the_bigram_model(capsys):
     model, bigram = reported_losses(output.out)
     assert model < bigram / 2
     assert "tokens/s" in output.err and "120/120" in output.err
-    assert output.out.count("three four five") > 3
+    assert output.out.count("six seven eight") > 3
 
 
 @pytest.mark.slow

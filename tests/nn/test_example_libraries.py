@@ -73,7 +73,7 @@ NETWORKS = {
 def test_stax(name):
     def outputs(lib, x):
         init, apply = NETWORKS[name](lookup(lib, "example_libraries.stax"))
-        shape, params = init(lib.random.key(0), (-1, *x.shape[1:]))
+        shape, params = init(lib.random.key(0), (-1 if name == "dense" else len(x), *x.shape[1:]))
         return np.array(shape), params, lib.jit(apply)(params, x, rng=lib.random.key(1))
 
     check(outputs, np.random.default_rng(0).normal(size=(4, 5, 6, 3)).astype(np.float32), jit=False, tol=1e-4)
