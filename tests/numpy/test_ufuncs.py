@@ -47,16 +47,26 @@ def cases(table):
     return [(name, kind) for kinds, names in table.items() for name in names.split() for kind in kinds]
 
 
+def marked(table):
+    """Integers mostly just become floats, so those cases are left to the wide run."""
+    promoted = {"sic", "fic"}
+    return [
+        pytest.param(name, kind, marks=pytest.mark.slow if kinds in promoted and kind == "i" else ())
+        for kinds, names in table.items()
+        for name, kind in cases({kinds: names})
+    ]
+
+
 def both(function):
     return function, cotan.jit(function)
 
 
-@pytest.mark.parametrize(("name", "kind"), cases(UNARY))
+@pytest.mark.parametrize(("name", "kind"), marked(UNARY))
 def test_unary(name, kind):
     Call(name, SAMPLES[kind]).check()
 
 
-@pytest.mark.parametrize(("name", "kind"), cases(BINARY))
+@pytest.mark.parametrize(("name", "kind"), marked(BINARY))
 def test_binary(name, kind):
     Call(name, SAMPLES[kind][:, None], SAMPLES[kind]).check()
 

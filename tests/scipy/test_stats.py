@@ -67,7 +67,10 @@ def test_against_scipy(name, function):
         assert_allclose(found[known], expected[known], rtol=1e-8, atol=1e-300, err_msg=str(parameters))
 
 
-@pytest.mark.parametrize(("name", "function"), FUNCTIONS)
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [pytest.param(*row, marks=() if row[1] in ("logpdf", "logpmf") else pytest.mark.slow) for row in FUNCTIONS],
+)
 def test_against_jax(name, function):
     points = [0.2, 0.7] if function in ("ppf", "isf") else [1, 2] if is_discrete(name) else [0.9, 1.7]
     parameters = [np.float32([x]) for x in PARAMETERS[name][0]]
