@@ -15,6 +15,7 @@ from cotan._core.avals import ShapedArray, canonicalize_axis
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, Shape
 from cotan.interpreters import ad, batching
+from cotan.lax._bounded import slice_ragged
 from cotan.lax._builtin import Builtin, aval_of
 from cotan.lax._creation import filled, zeros
 from cotan.lax._shapes import broadcast_in_dim, expand_dims, inserted, int_tuple, replaced, squeeze, without
@@ -265,6 +266,8 @@ def slice(
     operand: ArrayLike, start_indices: Sequence[int], limit_indices: Sequence[int], strides: Sequence[int] | None = None
 ) -> Array:
     """The box from `start_indices` up to `limit_indices`, in steps of `strides`. All of them are static."""
+    if type(typeof(operand).size) is not int:
+        return slice_ragged(operand, start_indices, limit_indices, strides)
     starts, limits = int_tuple(start_indices), int_tuple(limit_indices)
     steps = None if strides is None else int_tuple(strides)
     if steps == (1,) * len(starts):

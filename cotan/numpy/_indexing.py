@@ -15,6 +15,7 @@ from cotan._core.source import with_user_line
 from cotan._core.trace import eval_trace, state
 from cotan._core.typing import ArrayLike, Shape
 from cotan.lax._addressing import CLIP, FILL_OR_DROP, PROMISE_IN_BOUNDS, GatherScatterMode
+from cotan.lax._bounded import index_ragged
 from cotan.lax._creation import zeros
 from cotan.lax._shapes import broadcast_to, without
 from cotan.numpy._conversion import asarray
@@ -111,6 +112,9 @@ def get(
             pass
         else:
             return ArrayImpl(ShapedArray(part.shape, x.aval.dtype, x.aval.weak_type), part)
+    if type(x.aval.size) is not int:
+        options = mode, fill_value, wrap, indices_are_sorted, unique_indices, default_mode
+        return index_ragged(x, index, lambda padded: get(padded, index, *options))
     clip = rule is not FILL_OR_DROP
     selection = selection_of(x.aval.shape, index, clip=clip, wrap=wrap, check=mode is None or rule is PROMISE_IN_BOUNDS)
     if not math.prod(selection.shape):

@@ -11,6 +11,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, to_array
 from cotan._core.avals import canonicalize_axis, canonicalize_shape
+from cotan._core.sizes import dynamic_size
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, DType, DTypeLike
@@ -42,6 +43,8 @@ def arange(
     out_sharding: Any = None,
 ) -> Array:
     """The numbers from `start` up to, but not including, `stop`. With one argument, from 0. All must be static."""
+    if stop is None and step is None and dynamic_size(start) is not None:
+        return lax.iota(dtypes.default_int() if dtype is None else user_dtype("arange", dtype), start)
     given = [x for x in (start, stop, step) if x is not None]
     start, stop = (0, start) if stop is None else (start, stop)
     start, stop = _static_number(start, "start"), _static_number(stop, "stop")
