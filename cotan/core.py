@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 from cotan._core.avals import AbstractValue, ShapedArray
 from cotan._core.jaxpr import Atom, eval_jaxpr
+from cotan._core.sizes import bint
 from cotan._core.trace import Trace, Tracer, ensure_compile_time_eval, eval_trace, set_current_trace
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Trace",
     "Tracer",
     "Value",
+    "bint",
     "ensure_compile_time_eval",
     "eval_context",
     "eval_jaxpr",

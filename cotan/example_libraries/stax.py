@@ -113,7 +113,7 @@ def _convolution(convolve: Any, layouts: Any, channels: int, window: Shape, weig
         sizes = dict(zip((axis for axis in kernel if axis not in "IO"), window))
         sizes |= {"I": input_shape[source.index("C")], "O": channels}
         kernel_shape = tuple(sizes[axis] for axis in kernel)
-        bias_shape = (channels, *[1] * (len(result) - 1 - result.index("C")))
+        bias_shape = tuple(channels if axis == "C" else 1 for axis in result)
         weight_key, bias_key = random.split(rng)
         shape = _shape_after(convolve, input_shape, (source.index("N"), result.index("N")), kernel_shape)
         return shape, (weights(weight_key, kernel_shape), bias(bias_key, bias_shape))

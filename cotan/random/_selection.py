@@ -81,7 +81,7 @@ def _weighted_indices(key: Array, p: ArrayLike, count: int, shape: Shape, replac
     p = jnp.asarray(p, dtypes.to_inexact(dtypes.result_type(p)))
     if replace:
         totals = jnp.cumsum(p)
-        return jnp.searchsorted(totals, totals[-1] * (1 - uniform(key, shape, p.dtype))).astype(int)
+        return jnp.searchsorted(totals, totals[-1] * (1 - uniform(key, shape, p.dtype)))
     return jnp.reshape(lax.top_k(gumbel(key, (count,), p.dtype, mode) + jnp.log(p), math.prod(shape))[1], shape)
 
 
@@ -111,7 +111,7 @@ def choice(
             with_user_line(f"Cannot take a larger sample ({draws}) than population ({count}) when replace=False.")
         )
     if p is not None:
-        indices = _weighted_indices(key, p, count, shape, replace, mode)
+        indices = _weighted_indices(key, p, count, shape, replace, mode).astype(int)
     elif replace:
         indices = randint(key, shape, 0, count)
     else:

@@ -68,7 +68,7 @@ SLOW_DRAWS = {
     "beta": lambda r, k: r.beta(k, A, 2.0, (5, 4)),
     "dirichlet": lambda r, k: r.dirichlet(k, A, (5,)),
     "chisquare": lambda r, k: r.chisquare(k, A, (5, 4)),
-    "f": lambda r, k: r.f(k, 1 + A, 3.0, (5, 4)),
+    "f": lambda r, k: r.f(k, 1 + A[None], 3.0, (5, 4)),
     "t": lambda r, k: r.t(k, 1 + A, (5, 4)),
     "generalized_normal": lambda r, k: r.generalized_normal(k, 1.5, (5, 4)),
     "ball": lambda r, k: r.ball(k, 4, 3, (5,)),
@@ -91,7 +91,7 @@ def test_a_key_gives_the_samples_of_jax(name):
 )
 def test_with_64_bits(name):
     with x64():
-        check_draw(name, None if name != "normal" else 2e-6)
+        check_draw(name, None)
 
 
 def test_vmap_equals_a_loop():
