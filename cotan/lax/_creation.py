@@ -53,6 +53,11 @@ def iota(dtype: DTypeLike, size: int) -> Array:
     return broadcasted_iota(dtype, (size,), 0)
 
 
+def as_shape(shape: Any) -> Shape:
+    """A shape given as a sequence of sizes, or as one size."""
+    return canonicalize_shape(shape if isinstance(shape, (tuple, list)) or np.ndim(shape) else (shape,))
+
+
 def _repeat(element: Array, shape: Shape) -> Array:
     return broadcast_in_dim_p.bind(element, shape=shape, broadcast_dimensions=(), sharding=None) if shape else element
 
@@ -83,10 +88,10 @@ def _scalar_type(fill_value: ArrayLike) -> ShapedArray:
 
 def full(shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, sharding: Any = None) -> Array:
     """An array of `shape` in which every element is `fill_value`."""
-    given = _scalar_type(fill_value)
+    given, shape = _scalar_type(fill_value), as_shape(shape)
     if dtype is None:
-        return filled(canonicalize_shape(shape), fill_value, given.dtype, given.weak_type)
-    return filled(canonicalize_shape(shape), fill_value, dtypes.checked(dtype))
+        return filled(shape, fill_value, given.dtype, given.weak_type)
+    return filled(shape, fill_value, dtypes.checked(dtype))
 
 
 def full_like(
@@ -94,7 +99,7 @@ def full_like(
 ) -> Array:
     """An array full of `fill_value`, with the shape and type of `x` unless others are given."""
     _scalar_type(fill_value)
-    shape = canonicalize_shape(np.shape(x) if shape is None else shape)
+    shape = as_shape(np.shape(x) if shape is None else shape)
     if dtype is not None:
         return filled(shape, fill_value, dtypes.checked(dtype))
     if isinstance(x, Array):
@@ -104,7 +109,7 @@ def full_like(
 
 def empty(shape: ShapeLike, dtype: DTypeLike, *, out_sharding: Any = None) -> Array:
     """An array whose values are not specified. They are in fact zeros."""
-    return zeros(ShapedArray(canonicalize_shape(shape), dtypes.checked(dtype)))
+    return zeros(ShapedArray(as_shape(shape), dtypes.checked(dtype)))
 
 
 def shape_as_value(shape: ShapeLike) -> Array:

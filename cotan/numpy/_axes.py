@@ -14,8 +14,9 @@ from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer
 from cotan._core.typing import ArrayLike, Shape
 from cotan.lax import _shapes
+from cotan.lax._creation import as_shape
 from cotan.numpy._conversion import array
-from cotan.numpy._creation import as_shape, static_int
+from cotan.numpy._creation import static_int
 from cotan.numpy._promotion import as_array, as_arrays, broadcast_together
 
 __all__ = [
@@ -91,9 +92,7 @@ def _resolve_shape(x: Array, wanted: Any) -> Shape:
     return tuple(sizes)
 
 
-def reshape(
-    a: ArrayLike, shape: Any, order: str = "C", *, copy: bool | None = None, out_sharding: Any = None
-) -> Array:
+def reshape(a: ArrayLike, shape: Any, order: str = "C", *, copy: bool | None = None, out_sharding: Any = None) -> Array:
     """The same elements in a new shape, one of whose sizes may be -1. `order` is "C" (rows first) or "F"."""
     x = as_array("reshape", a)
     sizes = _resolve_shape(x, shape)

@@ -73,14 +73,15 @@ def _stack_nested(nested: Any, dtype: DType) -> Array:
     return lax.stack([_stack_nested(x, dtype) for x in nested]) if nested else lax.full((0,), 0, dtype)
 
 
-def _host_nested(nested: Any) -> Any:
+def _host_nested(nested: Any, dtype: DType) -> Any:
     if isinstance(nested, (list, tuple)):
-        return nested if set(map(type, nested)) <= _NUMBERS else [_host_nested(x) for x in nested]
-    return nested._numpy() if type(nested) is ArrayImpl else nested
+        return nested if set(map(type, nested)) <= _NUMBERS else [_host_nested(x, dtype) for x in nested]
+    # Going through NumPy data makes an array's cast saturate, as `astype` does, and binds no primitive.
+    return convert(nested._numpy(), dtype)._numpy() if type(nested) is ArrayImpl else nested
 
 
 def _from_python(data: Any, dtype: DType) -> Array:
-    """Unlike a cast, this refuses a Python integer that `dtype` cannot hold."""
+    """Unlike a cast, this refuses a Python number that `dtype` cannot hold."""
     try:
         value = quietly(np.array, data, dtype, order="C")
     except (OverflowError, ValueError) as error:
@@ -94,7 +95,7 @@ def _from_nested(nested: Sequence[Any], dtype: DType | None) -> Array:
     plain = _survey(nested, types, opaque)
     if dtype is None:
         dtype = dtypes.join(*types)[0] if types else dtypes.checked(np.array(plain).dtype)
-    return _stack_nested(plain, dtype) if opaque else _from_python(_host_nested(plain), dtype)
+    return _stack_nested(plain, dtype) if opaque else _from_python(_host_nested(plain, dtype), dtype)
 
 
 def _build(x: Any, dtype: DType | None) -> Array:
@@ -103,7 +104,7 @@ def _build(x: Any, dtype: DType | None) -> Array:
     x = _leaf(x)
     if dtype is None:
         return to_array(x)
-    if type(x) is int or (isinstance(x, np.ndarray) and x.dtype.kind in "OUS"):
+    if type(x) in (int, float) or (isinstance(x, np.ndarray) and x.dtype.kind in "OUS"):
         return _from_python(x, dtype)
     if isinstance(x, (np.ndarray, np.generic)) and not x.dtype.isnative:
         x = x.astype(x.dtype.newbyteorder("="))
@@ -156,10 +157,8 @@ def asarray(
 
 def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = False, device: Any = None) -> Array:
     """`x` converted to `dtype`. None means the default float type."""
-    source = x if isinstance(x, (Array, np.ndarray, int, float)) else as_array("astype", x)
-    result = _build(
-        to_array(source) if type(source) is int else source, user_dtype("astype", float if dtype is None else dtype)
-    )
+    source = x if isinstance(x, (Array, np.ndarray)) else as_array("astype", x)
+    result = _build(source, user_dtype("astype", float if dtype is None else dtype))
     return placed(_duplicate(result) if copy and result is x else result, device)
 
 

@@ -10,17 +10,12 @@ from cotan._core.array import Array, typeof
 from cotan._core.avals import canonicalize_shape
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
-from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape
-from cotan.lax._creation import filled
+from cotan._core.typing import ArrayLike, DType, DTypeLike
+from cotan.lax._creation import as_shape, filled
 from cotan.numpy._conversion import placed
 from cotan.numpy._promotion import as_array, user_dtype
 
 __all__ = ["empty", "empty_like", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
-
-
-def as_shape(shape: Any) -> Shape:
-    """A shape given as a sequence of sizes, or as one size."""
-    return canonicalize_shape(shape if isinstance(shape, (tuple, list)) or np.ndim(shape) else (shape,))
 
 
 def static_int(value: Any, what: str) -> int:

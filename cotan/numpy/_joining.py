@@ -14,10 +14,11 @@ from cotan._core.avals import canonicalize_axis
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, DTypeLike
+from cotan.lax._creation import as_shape
 from cotan.lax._shapes import inserted, replaced, without
 from cotan.numpy._axes import atleast_1d, atleast_2d, atleast_3d, moveaxis, ravel, transpose
 from cotan.numpy._conversion import array, astype
-from cotan.numpy._creation import as_shape, static_int
+from cotan.numpy._creation import static_int
 from cotan.numpy._promotion import as_array, as_arrays, promote_dtypes, reject_out
 from cotan.numpy._ranges import slice_values
 
@@ -219,7 +220,9 @@ def repeat(
         known = np.asarray(concrete_or_error(None, counts, advice)).astype(np.int64)
         if known.size == 1:
             copies = inserted(x.shape, axis + 1, known.item())
-            return lax.collapse(lax.broadcast_in_dim(x, copies, without(range(len(copies)), [axis + 1])), axis, axis + 2)
+            return lax.collapse(
+                lax.broadcast_in_dim(x, copies, without(range(len(copies)), [axis + 1])), axis, axis + 2
+            )
         if (known < 0).any():
             raise ValueError(with_user_line(f"repeats must not be negative, got {known}."))
         sources = to_array(np.repeat(np.arange(length), known))

@@ -82,7 +82,8 @@ def take(
 ) -> Array:
     """The elements at `indices` along `axis`. Out of bounds, `mode` is "fill" (the default), "clip" or "wrap"."""
     reject_out("take", out)
-    x, index = as_array("take", a), integer_indices("take", indices, ValueError)
+    x, index = as_arrays("take", a, indices)
+    index = convert(index, dtypes.int32) if index.aval.kind == "b" else integer_indices("take", index, ValueError)
     x, axis = (ravel(x), 0) if axis is None else (x, canonicalize_axis(axis, x.ndim))
     if mode == "raise":
         raise NotImplementedError(with_user_line("take has no 'raise' mode. Turn on the option cotan_check_bounds."))

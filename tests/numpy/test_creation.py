@@ -16,6 +16,7 @@ CREATION = """
     jnp.array([np.float16(1), 1.0]), jnp.array([np.int8(1), 1]), jnp.array([jnp.bfloat16(1), 1.0])
     jnp.array([2**31, 1.0]), jnp.array(2**31, "uint32"), jnp.array([1.7], int), jnp.array(np.arange(3.0))
     jnp.array([w, 1.0]), jnp.array([[k, 2], (3, w)]), jnp.array([v, v], "float16"), jnp.array([v, np.ones(5)])
+    jnp.array([v[0] * 1e10, k], int), jnp.astype(1e10, int), lax.full(2, 1.0)
     jnp.asarray(w), jnp.asarray(w, "float32"), jnp.array(w), jnp.asarray(x, int), jnp.asarray(n, bool)
     jnp.astype(n, None), jnp.astype(w, float), jnp.astype(z, bool), jnp.astype(3, "int8"), jnp.copy(w), x.copy()
     jnp.frombuffer(b"abcd", "uint8", 2, 1), jnp.fromstring("1 2.5", sep=" ")
@@ -57,6 +58,7 @@ def test_matches_jax_in_64_bits(expression):
 @table("""
     jnp.array([2**31])
     jnp.array(2**31)
+    jnp.array(np.nan, int)
     jnp.array(-1, "uint32")
     jnp.array([None, 1])
     jnp.array(["a"])

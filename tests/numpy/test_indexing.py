@@ -27,7 +27,7 @@ INDEXING = """
     [v.at[jax.ds(q, 2)].set(9, mode=m) for q in (k, 4 * k) for m in (None, "clip")], v.at[jax.ds(4, 2)].get(mode="fill")
     x.at[i, jax.ds(k, 2)].add(1)
     jnp.take(x, far * 2), jnp.take(x, n, 1), jnp.take(n, 7), [jnp.take(x, far, 0, mode=m) for m in ("clip", "wrap")]
-    jnp.take(x, k, -1), jnp.take(v, far, fill_value=0), jnp.take(e, i[:0], 0), jnp.take(e, i, 1)
+    jnp.take(x, k, -1), jnp.take(v, far, fill_value=0), jnp.take(e, i[:0], 0), jnp.take(e, i, 1), v.take(b)
     jnp.take_along_axis(x, i[None], 0), jnp.take_along_axis(x, far[:3, None], 1), jnp.take_along_axis(x, far, None)
     jnp.take_along_axis(t, n[:, :, None], 1, "clip"), jnp.take_along_axis(x[:1], n)
     jnp.take_along_axis(t[:, :1], n[..., None], 2)
