@@ -208,7 +208,7 @@ def repeat(
     total_repeat_length: int | None = None,
     out_sharding: Any = None,
 ) -> Array:
-    """Repeat each element along `axis`. Traced `repeats` need `total_repeat_length`, which cuts or extends the result."""
+    """Repeat each element along `axis`. Traced `repeats` need `total_repeat_length`, the length to give."""
     x = as_array("repeat", a)
     x, axis = (ravel(x), 0) if axis is None else (x, canonicalize_axis(static_int(axis, "axis of jnp.repeat"), x.ndim))
     length, counts = x.shape[axis], as_array("repeat", repeats)
