@@ -101,6 +101,21 @@ def _asin_slope(x: Term) -> Term:
     return F.rsqrt(1 - x) * F.rsqrt(-(-1 - x)) if x.kind == "c" else F.rsqrt((1 - x) * (1 + x))
 
 
+def _asinh_slope(x: Term) -> Term:
+    if x.kind == "c":
+        return _asin_slope(F.make_complex(-x.imag, x.real))
+    large = abs(x) > math.sqrt(float(x.info.max)) / 2
+    small = where(large, 0, x)
+    return where(large, 1 / where(large, abs(x), 1), F.rsqrt(small * small + 1))
+
+
+def _over_squared_norm(x: Term, y: Term) -> Term:
+    """`x / (x^2 + y^2)`, scaled so that the squares stay in range."""
+    scale = F.apply("stop_gradient", F.maximum(abs(x), abs(y))).astype(x.dtype)
+    x, y = x / scale, y / scale
+    return x / (x * x + y * y) / scale
+
+
 exp_p = _function("exp", np.exp, _exponential.exp, _complex.exp, lambda t, out, x: t * out)
 exp2_p = _function("exp2", np.exp2, _exponential.exp2, _complex.exp2, lambda t, out, x: t * (out * math.log(2)))
 expm1_p = _function("expm1", _expm1, _exponential.expm1, _complex.expm1, lambda t, out, x: t * F.exp(x))
@@ -122,7 +137,7 @@ atan_p = _function("atan", np.arctan, _circular.atan, _complex.atan, lambda t, o
 sinh_p = _function("sinh", np.sinh, _exponential.sinh, _complex.sinh, lambda t, out, x: t * F.cosh(x))
 cosh_p = _function("cosh", np.cosh, _exponential.cosh, _complex.cosh, lambda t, out, x: t * F.sinh(x))
 tanh_p = _function("tanh", np.tanh, _exponential.tanh, _complex.tanh, lambda t, out, x: t * ((1 + out) * (1 - out)))
-asinh_p = _function("asinh", np.arcsinh, _exponential.asinh, _complex.asinh, lambda t, out, x: t * F.rsqrt(x * x + 1))
+asinh_p = _function("asinh", np.arcsinh, _exponential.asinh, _complex.asinh, lambda t, out, x: t * _asinh_slope(x))
 acosh_p = _function(
     "acosh", np.arccosh, _exponential.acosh, _complex.acosh, lambda t, out, x: t * (F.rsqrt(x - 1) * F.rsqrt(x + 1))
 )
@@ -144,8 +159,8 @@ atan2_p = Elementwise(
     "atan2",
     [INEXACT, INEXACT],
     _atan2,
-    lambda t, out, y, x: t * (x / (x * x + y * y)),
-    lambda t, out, y, x: t * (-y / (x * x + y * y)),
+    lambda t, out, y, x: t * _over_squared_norm(x, y),
+    lambda t, out, y, x: t * -_over_squared_norm(y, x),
     formula=_circular.atan2,
     complex_formula=_complex.atan2,
 )

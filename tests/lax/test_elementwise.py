@@ -234,6 +234,13 @@ def test_powers_of_zero_have_finite_derivatives(exponents):
     assert [cotan.grad(series)(0.0), cotan.grad(cotan.grad(series))(0.0)] == [1, 2]
 
 
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+def test_derivatives_survive_squares_that_would_not(size):
+    np.testing.assert_allclose(cotan.grad(lax.asinh)(-size), 1 / np.hypot(1, size), rtol=1e-6)
+    slopes = cotan.grad(lax.atan2, (0, 1))(3 * size, 4 * size)
+    np.testing.assert_allclose(slopes, [0.16 / size, -0.12 / size], rtol=1e-6)
+
+
 def test_a_product_of_tangents_cannot_be_transposed():
     with pytest.raises(NotImplementedError, match="not linear"):
         cotan.linear_transpose(lambda x: lax.mul(x, x), 1.0)(1.0)
