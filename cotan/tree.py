@@ -38,4 +38,5 @@ def static(**kwargs: Any) -> Any:
     """A `dataclasses.field` that `register_dataclass` treats as structure rather than as a leaf."""
     import dataclasses
 
-    return dataclasses.field(**kwargs | {"metadata": {**(kwargs.get("metadata") or {}), "static": True}})
+    metadata = {**(kwargs.pop("metadata", None) or {}), "static": True}
+    return dataclasses.field(metadata=metadata, **kwargs)

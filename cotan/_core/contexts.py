@@ -41,6 +41,10 @@ high_dynamic_range_gumbel = Option(
 softmax_custom_jvp = Option(
     "jax_softmax_custom_jvp", True, "Differentiate `nn.softmax` from its result alone, not step by step.", traced=True
 )
+allow_f16_reductions = Option(
+    "jax_allow_f16_reductions", True, "If false, `lax.reduce_sum` refuses float16 and bfloat16.", traced=True
+)
+no_tracing = Option("jax_no_tracing", False, "Raise an error if a jitted function has to be traced.")
 
 
 def _transfer_guard(direction: str) -> Option:

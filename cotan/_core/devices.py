@@ -7,6 +7,9 @@ from typing import Any
 
 from cotan._core.config import Option, settings
 
+platforms = Option("jax_platforms", None, "The platforms that may be used, separated by commas.")
+platform_name = Option("jax_platform_name", "", "The platform to use, if `jax_platforms` names none.")
+
 
 class Device:
     """One place where arrays are held and programs run. Get them from `cotan.devices()`."""
@@ -48,8 +51,9 @@ def _cpu_devices() -> tuple[Device, ...]:
 
 
 def _check_backend(backend: str | None) -> None:
-    if backend not in (None, "cpu"):
-        raise RuntimeError(f"Unknown backend {backend}. Available backends are ['cpu'].")
+    wanted = backend or settings.jax_platforms or settings.jax_platform_name or "cpu"
+    if "cpu" not in wanted.split(","):
+        raise RuntimeError(f"Unknown backend {wanted}. Available backends are ['cpu'].")
 
 
 class _DefaultDevice(Option):
@@ -96,7 +100,7 @@ def local_device_count(backend: str | None = None) -> int:
 
 def default_backend() -> str:
     """The name of the platform that programs run on."""
-    return current_device().platform
+    return devices()[0].platform
 
 
 def process_indices(backend: str | None = None) -> list[int]:

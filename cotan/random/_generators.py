@@ -177,7 +177,7 @@ class Threefry(Generator):
         words = split_words(bitcast(keys, dtypes.uint64))
         counters = (1,) * keys.ndim + shape
         if keys.ndim:
-            words = tuple(lax.reshape(word, keys.shape + (1,) * len(shape)) for word in words)  # type: ignore[assignment]
+            words = tuple(lax.reshape(word, keys.shape + (1,) * len(shape)) for word in words)
         if math.prod(shape) <= 1 << 32:
             low, high = positions(counters, dtypes.uint32), _ZERO
         else:

@@ -139,7 +139,7 @@ def wrap_key_data(key_bits_array: ArrayLike, *, impl: Any = None, dtype: DTypeLi
 def key_impl(keys: ArrayLike) -> Any:
     """The generator of an array of keys, in a form that `key` and `wrap_key_data` take as `impl`."""
     generator = _typed("key_impl", keys).dtype.generator
-    return generator.name if generators.get(generator.name) is generator else generator
+    return generator.name if generator in generators.values() else generator
 
 
 def key_dtype(impl_spec: Any = None) -> KeyDType:

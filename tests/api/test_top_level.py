@@ -155,3 +155,10 @@ def test_rng_uniform_differs_at_every_draw():
     first, second, integers = map(np.asarray, draw())
     assert -1 <= first.min() < -0.9 and 2.9 < first.max() < 3 and set(integers) == {-2, -1, 0, 1, 2}
     assert (first != second).any() and (first != np.asarray(draw()[0])).any()
+
+
+def test_a_platform_that_is_absent_is_named():
+    with cotan._core.devices.platforms("tpu"), pytest.raises(RuntimeError, match="Unknown backend tpu"):
+        cotan.default_backend()
+    with cotan._core.devices.platforms("cuda,cpu"):
+        assert cotan.default_backend() == "cpu"
