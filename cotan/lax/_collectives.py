@@ -301,7 +301,14 @@ def psum(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
 def pmean(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
     """The mean over a named axis, for every example."""
     count = psum(1, axis_name, axis_index_groups=axis_index_groups)
-    return tree_map(lambda total: total / count, psum(x, axis_name, axis_index_groups=axis_index_groups))
+
+    def mean(leaf: Any) -> Any:
+        dtype = typeof(leaf).dtype
+        if dtypes.kind(dtype) == "f" and dtype.itemsize < 4:  # the sum and the count may not fit in it
+            return lax.convert_element_type(mean(lax.convert_element_type(leaf, dtypes.float32)), dtype)
+        return psum(leaf, axis_name, axis_index_groups=axis_index_groups) / count
+
+    return tree_map(mean, x)
 
 
 def pmax(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
