@@ -84,6 +84,7 @@ class MatrixPrimitive(Builtin):
 
     ranks: tuple[int, ...] = (2,)  # of the operands, without batch axes
     indices: tuple[int, ...] = ()  # the operands that hold integers
+    composed = False  # whether `single` is written on other matrix primitives, and so takes any batch or size
     iterative = False  # whether LAPACK must be kept from NaN and infinity, on which it may never stop
 
     results: Any
@@ -136,11 +137,13 @@ class MatrixPrimitive(Builtin):
         return [lax.full(aval.shape, 0, aval.dtype) for aval in avals]
 
     def reference(self, *values: np.ndarray, **params: Any) -> Any:
-        if not all(value.size for value in values):
+        batch = self._batch_shape(values[0])
+        # A few operations on a whole batch are quicker than a loop over it.
+        at_once = batch and (self.composed or (math.prod(batch) >= _FULL_BATCH and self._is_inline(values[0])))
+        if at_once or not all(value.size for value in values):
             return self._unflat(_on_numpy(self._expand, values, params))
         if _is_half(values[0].dtype):
             values = tuple(value.astype(np.float32) if _is_half(value.dtype) else value for value in values)
-        batch = self._batch_shape(values[0])
         if not batch:
             return self._unflat(self._single_on_numpy(values, params))
         flat = [value.reshape(-1, *value.shape[len(batch) :]) for value in values]
@@ -170,6 +173,8 @@ class MatrixPrimitive(Builtin):
 
     def _expand(self, *args: Array, **params: Any) -> list[Array]:
         avals = self._result_types(args, params)
+        if self.composed:
+            return self.single(*args, **params)
         if not all(x.size for x in args):
             return self.when_empty(avals, *args, **params)
         batch = self._batch_shape(args[0])
@@ -177,7 +182,7 @@ class MatrixPrimitive(Builtin):
         lead = () if count == 1 else (count,)
         operands = [cast(x, np.float32) if _is_half(x.dtype) else x for x in args]
         operands = [lax.reshape(x, lead + x.shape[len(batch) :]) for x in operands]
-        if self.inline is not None and is_small(self.steps(args[0].shape[len(batch) :], **params), batch):
+        if self._is_inline(args[0]):
             results = self._inline_batch(operands, params) if lead else self.inline(*operands, **params)
         elif lead:
             results = lax.scan(lambda _, one: (None, self._guarded(*one, **params)), None, operands)[1]
@@ -185,9 +190,8 @@ class MatrixPrimitive(Builtin):
             results = self._guarded(*operands, **params)
         return [cast(lax.reshape(x, aval.shape), aval.dtype) for x, aval in zip(results, avals, strict=True)]
 
-    def steps(self, shape: Shape, **params: Any) -> int:
-        """How far `inline` would unroll, given the first operand's shape."""
-        return max(shape)
+    def _is_inline(self, first: Any) -> bool:
+        return self.inline is not None and is_small(max(first.shape[-self.ranks[0] :]), self._batch_shape(first))
 
     def _inline_batch(self, operands: Sequence[Array], params: dict[str, Any]) -> list[Array]:
         # With the batch last, each step of the arithmetic is a contiguous vector operation.

@@ -9,7 +9,6 @@ from cotan import lax
 from cotan._core.array import Array, scalar_like, to_array
 from cotan._core.avals import ShapedArray
 from cotan._core.typing import ArrayLike
-from cotan.interpreters import ad
 from cotan.lax.linalg._base import MatrixPrimitive, Results, square_size, succeeded
 from cotan.lax.linalg._lapack import Updated, lapack, wrapper
 from cotan.lax.linalg._matrix import (
@@ -108,7 +107,7 @@ class CholeskyUpdate(MatrixPrimitive):
 
 class SymmetricProduct(MatrixPrimitive):
     ranks = (2, 2)
-    reference = None  # type: ignore[assignment]
+    composed = True
 
     def results(self, a: ShapedArray, c: ShapedArray, *, alpha: float, beta: float) -> Results:
         if c.shape != (a.shape[0],) * 2:
@@ -117,15 +116,12 @@ class SymmetricProduct(MatrixPrimitive):
             )
         return [(c.shape, c.dtype)]
 
-    def expand(self, *args: Any, **params: Any) -> Array:
-        a, c = map(to_array, args)
-        self._result_types((a, c), params)
-        product = lax.mul(matmul(a, transposed(a)), scalar_like(a, params["alpha"]))
-        return lax.add(product, lax.mul(c, scalar_like(c, params["beta"]))) if params["beta"] else product
+    def single(self, a: Array, c: Array, *, alpha: float, beta: float) -> list[Array]:
+        product = lax.mul(matmul(a, transposed(a)), scalar_like(a, alpha))
+        return [lax.add(product, lax.mul(c, scalar_like(c, beta))) if beta else product]
 
     def derivative(self, a: Array, c: Array, da: Any, dc: Any, **params: Any) -> tuple[Any, Any]:
-        out, tangent = self._expanded_jvp((a, c), (da, dc), **params)
-        return out, ad.instantiate_zeros(tangent)
+        return self._expanded_jvp((a, c), (da, dc), **params)
 
 
 cholesky_p = Cholesky("cholesky")

@@ -134,6 +134,16 @@ class Eig(MatrixPrimitive):
     def _sides(self, params: dict[str, Any]) -> tuple[bool, bool]:
         return params["compute_left_eigenvectors"], params["compute_right_eigenvectors"]
 
+    def direct(self, a: np.ndarray, **params: Any) -> list[np.ndarray] | None:
+        import scipy.linalg
+
+        sides = self._sides(params)
+        try:
+            results = scipy.linalg.eig(a, None, *sides, check_finite=False)
+        except np.linalg.LinAlgError:
+            return None
+        return list(results) if any(sides) else [results]
+
     def single(self, a: Array, **params: Any) -> list[Array]:
         n, dtype, sides = a.shape[0], a.dtype, self._sides(params)
         left, right = (Output((n, n) if wanted else (1,), dtype) for wanted in sides)

@@ -180,6 +180,7 @@ class FactoredSolve(MatrixPrimitive):
 
     ranks = (2, 2, 1, 2)
     indices = (2,)
+    composed = True
 
     def results(
         self, a: ShapedArray, factors: ShapedArray, order: ShapedArray, b: ShapedArray, **params: Any
@@ -199,8 +200,8 @@ class FactoredSolve(MatrixPrimitive):
         x[order] = trsm(1, factors.T, trsm(1, factors.T, b.T, 1, 1, 1, 0), 1, 0, 1, 1).T
         return [x]
 
-    def _expand(self, *args: Array, **params: Any) -> list[Array]:
-        return [lu_solve(args[1], args[2], args[3], **params)]
+    def single(self, a: Array, factors: Array, order: Array, b: Array, *, transpose: bool) -> list[Array]:
+        return [lu_solve(factors, order, b, transpose)]
 
     def derivative(self, *args: Any, **params: Any) -> tuple[Array, Any]:
         *system, b, da, _, _, db = args

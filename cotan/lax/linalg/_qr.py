@@ -157,16 +157,17 @@ def _complement_tangent(q: Array, dq: Array) -> Array:
 
 class Qr(MatrixPrimitive):
     multiple_results = True
-    reference = None  # type: ignore[assignment]
+    composed = True
 
     def results(self, a: ShapedArray, *, pivoting: bool, full_matrices: bool, use_magma: Any) -> Results:
         m, n = a.shape
         k = m if full_matrices else min(m, n)
         return [((m, k), a.dtype), ((k, n), a.dtype), *[((n,), INT)] * pivoting]
 
-    def _expand(self, *args: Array, **params: Any) -> list[Array]:
-        m, k = self._result_types(args, params)[0].shape[-2:]
-        packed, taus, *order = (geqp3_p if params["pivoting"] else geqrf_p).bind(*args)
+    def single(self, a: Array, *, pivoting: bool, full_matrices: bool, use_magma: Any) -> list[Array]:
+        m = a.shape[-2]
+        k = m if full_matrices else min(a.shape[-2:])
+        packed, taus, *order = (geqp3_p if pivoting else geqrf_p).bind(a)
         return [householder_product(resized(packed, m, k), taus), triu(part(packed, -2, 0, k)), *order]
 
     def derivative(self, a: Array, da: Any, **params: Any) -> tuple[list[Array], list[Any]]:

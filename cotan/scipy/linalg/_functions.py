@@ -1,5 +1,6 @@
 """Functions of matrices, and Sylvester's equation."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,6 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.source import with_user_line
-from cotan._core.trace import Tracer
 from cotan._core.typing import ArrayLike
 from cotan._transforms.autodiff import jvp
 from cotan.lax._call import composite
@@ -55,7 +55,7 @@ def _pade(a: Array, degree: int, upper_triangular: bool) -> Array:
     return jnp.linalg.solve(even - odd, even + odd)
 
 
-@composite
+@functools.partial(composite, compile_from=0)
 def _expm(a: Array, *, upper_triangular: bool, max_squarings: int) -> Array:
     # The degree, and the norm up to which it is exact to rounding, are from Higham (2005).
     degree, reach = (13, 5.371920351148152) if dtypes.finfo(a.dtype).bits == 64 else (7, 3.925724783138660)
@@ -75,11 +75,7 @@ def _expm(a: Array, *, upper_triangular: bool, max_squarings: int) -> Array:
     def maybe_square(count: Array, x: Array) -> Array:
         return lax.cond(count < most, square, lambda _, x: x, count, x)
 
-    if isinstance(most, Tracer):
-        result = lax.fori_loop(0, max_squarings + 1, lambda k, x: maybe_square(cast(k, most.dtype), x), result)
-    else:
-        for count in range(int(most)):
-            result = square(count, result)
+    result = lax.fori_loop(0, max_squarings + 1, lambda k, x: maybe_square(cast(k, most.dtype), x), result)
     return where(within, result, nan_of(a))
 
 
