@@ -33,7 +33,7 @@ class PartitionSpec:
         return PartitionSpec(*other, *self)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, (PartitionSpec, tuple)) and self._partitions == PartitionSpec(*other)._partitions
+        return isinstance(other, PartitionSpec) and self._partitions == other._partitions
 
     def __hash__(self) -> int:
         return hash(self._partitions)

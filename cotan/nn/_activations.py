@@ -29,12 +29,12 @@ def _relu(x: Array) -> Array:
 
 # The test is on the result, which the next layer keeps anyway, so `x` need not be stored.
 _relu.defjvps(lambda tangent, y, x: _gate(y > 0, tangent))
+_call_relu = composite(_relu)
 
 
-@composite
 def relu(x: ArrayLike) -> Array:
     """max(x, 0). Its slope at 0 is 0."""
-    return _relu(as_array("relu", x))
+    return _call_relu(as_array("relu", x))
 
 
 @custom_jvp
@@ -43,12 +43,12 @@ def _relu6(x: Array) -> Array:
 
 
 _relu6.defjvps(lambda tangent, y, x: _gate((y > 0) & (y < 6), tangent))
+_call_relu6 = composite(_relu6)
 
 
-@composite
 def relu6(x: ArrayLike) -> Array:
     """`x` clipped to [0, 6]. Its slope at both corners is 0."""
-    return _relu6(as_array("relu6", x))
+    return _call_relu6(as_array("relu6", x))
 
 
 def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
@@ -114,13 +114,13 @@ def _softplus(x: Array) -> Array:
 
 
 _softplus.defjvps(lambda tangent, y, x: tangent * lax.logistic(x))
+_call_softplus = composite(_softplus)
 
 
-@composite
 def softplus(x: ArrayLike) -> Array:
     """log(1 + exp(x)), without overflow."""
     x = to_inexact_array("softplus", x)
-    return jnp.logaddexp(x, 0) if x.aval.kind == "c" else _softplus(x)
+    return jnp.logaddexp(x, 0) if x.aval.kind == "c" else _call_softplus(x)
 
 
 def log_sigmoid(x: ArrayLike) -> Array:

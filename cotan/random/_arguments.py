@@ -13,6 +13,7 @@ from cotan._core.avals import canonicalize_shape
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape
 from cotan.lax._call import composite
+from cotan.numpy._promotion import user_dtype
 from cotan.random._reuse import consuming
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,7 +32,7 @@ def looping_sampler(function: F) -> F:
 def dtype_of_kind(name: str, dtype: DTypeLike, kinds: str) -> DType:
     """A sampler's `dtype` argument, which must be of one of `kinds`. None is the default type of the first."""
     default, word = {"f": (float, "a float"), "i": (int, "an integer"), "u": (np.uint64, "an unsigned")}[kinds[0]]
-    dtype = dtypes.checked(default if dtype is None else dtype)
+    dtype = dtypes.checked(default) if dtype is None else user_dtype(name, dtype)
     if dtypes.kind(dtype) not in kinds:
         raise ValueError(with_user_line(f"dtype argument to `{name}` must be {word} dtype, got {dtype}."))
     return dtype

@@ -25,6 +25,7 @@ def test_activation_values_and_slopes(name):
             function(x),
             lib.vmap(lib.grad(function))(x),
             function(odd),
+            function(x=x) if name != "tanh" else x,
             function(0.5),
             function(x.astype("bfloat16")),
         )
