@@ -1,4 +1,4 @@
-"""Policies for `checkpoint`. Each takes a primitive, its inputs' types and its parameters, and says whether to store."""
+"""Policies for `checkpoint`. Each takes a primitive, its input types and parameters, and says whether to store."""
 
 from typing import Any, NamedTuple
 

@@ -99,7 +99,7 @@ class custom_vmap:
         self.vmap_rule: Any = None
 
     def def_vmap(self, vmap_rule: Callable[..., Any]) -> Callable[..., Any]:
-        """Set the rule: `vmap_rule(axis_size, in_batched, *args)` gives the result, and which parts of it are batched."""
+        """Set the rule: `vmap_rule(axis_size, in_batched, *args)` gives the result, and which parts are batched."""
         self.vmap_rule = vmap_rule
         return vmap_rule
 

@@ -46,7 +46,7 @@ def _assert_close(actual: PyTree, desired: PyTree, atol: Any, rtol: Any, default
             raise AssertionError(f"{message}: got shape {typeof(a).shape}, expected {typeof(b).shape}")
         # Larger arrays come from longer sums, which have more rounding error.
         scale = max(typeof(a).size, 1)
-        limits = {"atol": _tolerance(atol, defaults, a) * scale, "rtol": _tolerance(rtol, defaults, a) * scale}
+        limits: Any = {"atol": _tolerance(atol, defaults, a) * scale, "rtol": _tolerance(rtol, defaults, a) * scale}
         np.testing.assert_allclose(_wide(a), _wide(b), err_msg=message, **limits)
 
 

@@ -75,7 +75,7 @@ class RaggedSize(Array, DynamicSize):
     def __hash__(self) -> int:
         return hash(self._key())
 
-    def __mul__(self, other: Any) -> Any:  # type: ignore[override]
+    def __mul__(self, other: Any) -> Any:
         if type(other) is RaggedSize:
             return RaggedSize(self.lengths + other.lengths, self.factor * other.factor)
         if type(other) is int and other >= 0:
@@ -90,16 +90,16 @@ class RaggedSize(Array, DynamicSize):
             return compare(0, other)
         return getattr(Array, f"__{compare.__name__}__")(self, other)
 
-    def __lt__(self, other: Any) -> Any:  # type: ignore[override]
+    def __lt__(self, other: Any) -> Any:
         return self._compare(operator.lt, other)
 
-    def __le__(self, other: Any) -> Any:  # type: ignore[override]
+    def __le__(self, other: Any) -> Any:
         return self._compare(operator.le, other)
 
-    def __gt__(self, other: Any) -> Any:  # type: ignore[override]
+    def __gt__(self, other: Any) -> Any:
         return self._compare(operator.gt, other)
 
-    def __ge__(self, other: Any) -> Any:  # type: ignore[override]
+    def __ge__(self, other: Any) -> Any:
         return self._compare(operator.ge, other)
 
     def __bool__(self) -> bool:

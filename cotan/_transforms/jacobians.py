@@ -35,7 +35,7 @@ def _basis(avals: Sequence[ShapedArray]) -> list[Any]:
 def _blocks(x: Any, axis: int, avals: Sequence[ShapedArray]) -> list[Any]:
     """Cut an axis that runs over the basis into a piece for each array, and give each piece that array's shape."""
     found = typeof(x)
-    blocks = []
+    blocks: list[Any] = []
     for start, aval in zip(_starts(avals), avals):
         shape = (*found.shape[:axis], *aval.shape, *found.shape[axis + 1 :])
         if found.kind == "0":

@@ -68,7 +68,7 @@ def _stacked(arrays: dict[Length, Any], size: int, x: Any, aval: ShapedArray, sp
     if type(spec) is not JumbleAxis:
         return x
 
-    def lengths(ragged: RaggedSize) -> Any:
+    def lengths(ragged: Any) -> Any:
         if len(ragged.lengths) > 1 or ragged.factor != 1:
             raise NotImplementedError(with_user_line(f"A Jumble cannot have an axis of size {ragged}."))
         array = arrays[ragged.lengths[0]]

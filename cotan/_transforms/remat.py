@@ -88,7 +88,7 @@ def checkpoint(
                     f"[-len(args), len(args)), but got {positions} for {len(args)} positional arguments."
                 )
             )
-        places = [position % len(args) for position in positions] + by_name.places(args, kwargs)
+        places: list[Any] = [position % len(args) for position in positions] + by_name.places(args, kwargs)
         statics = {place: args[place] if type(place) is int else kwargs[place] for place in places}
         dynamic_args = tuple(None if position in statics else x for position, x in enumerate(args))
         dynamic_kwargs = {name: x for name, x in kwargs.items() if name not in statics}

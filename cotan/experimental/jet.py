@@ -53,7 +53,9 @@ class _JetTrace(Trace):
     def value(self, x: Any) -> Any:
         return x.primal if self.owns(x) else x
 
-    def process_custom_vjp_call(self, primitive: Any, function: Any, rule: Any, _: Any, args: Any, **options: Any) -> Any:
+    def process_custom_vjp_call(
+        self, primitive: Any, function: Any, rule: Any, _: Any, args: Any, **options: Any
+    ) -> Any:
         return function.call_wrapped(*args)  # the rule is for reverse mode
 
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: Params) -> Any:
@@ -81,7 +83,9 @@ class _JetTrace(Trace):
             if all(type(t) is ad.Zero for t in tangents):
                 return ad.Zero.from_primal_value(x)
             if step.primitive not in ad.primitive_jvps:
-                raise NotImplementedError(with_user_line(f"Differentiation rule for '{step.primitive}' not implemented."))
+                raise NotImplementedError(
+                    with_user_line(f"Differentiation rule for '{step.primitive}' not implemented.")
+                )
             found = ad.primitive_jvps[step.primitive](step.args, tangents, **step.params)[1]
             step.derivatives = found if step.primitive.multiple_results else [found]
         return step.derivatives[x.position]
@@ -120,7 +124,7 @@ def _terms(primal: Any, series: Sequence[Any], factorial_scaled: bool) -> list[A
 def jet(
     fun: Callable[..., Any], primals: Sequence[Any], series: Sequence[Sequence[Any]], factorial_scaled: bool = True
 ) -> tuple[Any, Any]:
-    """`fun(*primals)` and a list of its derivatives along a curve through `primals`, whose own derivatives are `series`.
+    """`fun(*primals)` and a list of its derivatives along the curve through `primals` whose derivatives are `series`.
 
     Without `factorial_scaled`, both sets of terms are Taylor coefficients: the k-th derivative divided by k factorial.
     """

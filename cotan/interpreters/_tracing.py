@@ -11,7 +11,7 @@ from cotan._core.tree import PyTreeDef, tree_flatten
 def trace_tree(
     function: Callable[..., Any], in_tree: PyTreeDef, avals: Sequence[Any], traced_for: str
 ) -> tuple[ClosedJaxpr, list[Any], PyTreeDef]:
-    """The jaxpr of `function(*args)`, the closed-over tracers that are its leading inputs, and its result's structure."""
+    """The jaxpr of `function(*args)`, the closed-over tracers that it takes first, and its result's structure."""
     out_trees = []
 
     def flat(*leaves: Any) -> list[Any]:

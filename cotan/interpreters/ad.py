@@ -357,12 +357,15 @@ def jvp(
     inputs, in_tree = tree_flatten(primals)
     flat = FlatFunction(fun, in_tree, has_aux)
     outputs, results = jvp_flat(flat, inputs, in_tree.flatten_up_to(tangents))
-    pair = flat.out_tree.unflatten(outputs), flat.out_tree.unflatten(map(materialise, results) if instantiate else results)
+    pair = (
+        flat.out_tree.unflatten(outputs),
+        flat.out_tree.unflatten(map(materialise, results) if instantiate else results),
+    )
     return (*pair, flat.aux) if has_aux else pair
 
 
 def linearize(traceable: Any, primals_ft: Any, has_aux: bool = False, is_vjp: bool = False) -> tuple[Any, ...]:
-    """A function's result, which of its leaves have zero tangents, and a linear jaxpr and its constants for the rest."""
+    """A function's result, which of its leaves have no tangent, and a linear jaxpr and its constants for the rest."""
     inputs, in_tree = tree_flatten(primals_ft)
     flat = FlatFunction(traceable, in_tree, has_aux)
     outputs, nonzeros, jaxpr, consts = linearize_flat(flat, inputs)
@@ -402,7 +405,9 @@ def defjvp2(primitive: Primitive, *jvprules: Callable[..., Any] | None) -> None:
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
         out = primitive.bind(*primals, **params)
-        terms = [share(t, out, *primals, **params) for share, t in zip(jvprules, tangents) if share and type(t) is not Zero]
+        terms = [
+            share(t, out, *primals, **params) for share, t in zip(jvprules, tangents) if share and type(t) is not Zero
+        ]
         return out, sum_tangents([Zero.from_primal_value(out), *terms])
 
     primitive_jvps[primitive] = rule
@@ -443,5 +448,9 @@ def defbilinear(prim: Primitive, lhs_rule: Callable[..., Any], rhs_rule: Callabl
         wanted = [type(cotangent) is not Zero and is_undefined_primal(operand) for operand in (x, y)]
         return [rule(cotangent, x, y, **params) if flag else None for rule, flag in zip((lhs_rule, rhs_rule), wanted)]
 
-    defjvp(prim, lambda t, x, y, /, **params: prim.bind(t, y, **params), lambda t, x, y, /, **params: prim.bind(x, t, **params))
+    defjvp(
+        prim,
+        lambda t, x, y, /, **params: prim.bind(t, y, **params),
+        lambda t, x, y, /, **params: prim.bind(x, t, **params),
+    )
     primitive_transposes[prim] = transpose

@@ -48,7 +48,9 @@ def lower_fun(fun: Callable[..., Any], multiple_results: bool = True) -> Callabl
     return rule
 
 
-def register_lowering(prim: Primitive, rule: Callable[..., Any], platform: str | None = None, **options: Any) -> None:
+def register_lowering(
+    prim: Primitive, rule: Callable[..., Any], platform: str | None = None, inline: bool = True, cacheable: bool = True
+) -> None:
     """Say how to compile a primitive: `rule(context, *args, **params)` gives a list of outputs; see `lower_fun`.
 
     A rule for the CPU comes before one for every platform, and a rule for another platform is not used.

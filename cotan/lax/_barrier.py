@@ -44,7 +44,7 @@ optimization_barrier_p = OptimizationBarrier("optimization_barrier")
 
 
 def optimization_barrier(operand: PyTree, /) -> PyTree:
-    """`operand`, hidden from the compiler: all of it is computed first, and no later work is shared with earlier work."""
+    """`operand`, hidden from the compiler: all of it is computed first, and later work is not merged with that."""
     leaves, tree = tree_flatten(operand)
     return tree.unflatten(optimization_barrier_p.bind(*leaves) if leaves else [])
 
@@ -58,7 +58,7 @@ composite_p = Composite("composite")
 
 
 def composite(decomposition: Callable[..., Any], name: str, version: int = 0) -> Callable[..., Any]:
-    """`decomposition` as one named equation that interpreters can recognise. Keyword arguments become its attributes."""
+    """`decomposition` as one named equation, for interpreters to recognise. Keyword arguments are its attributes."""
 
     @functools.wraps(decomposition)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -127,7 +127,8 @@ class Collective(Builtin):
         if (groups := params.get("axis_index_groups")) is None:
             result, out_dim = self.on_stack(stack, **params)
             return self.over_other_axes(result, axis_data.name, params), out_dim
-        parts = [batching.bdim_at_front(*self.on_stack(_rows(stack, group), **params), len(group)) for group in groups]
+        results = [self.on_stack(_rows(stack, group), **params) for group in groups]
+        parts = [batching.bdim_at_front(result, out_dim, len(groups[0])) for result, out_dim in results]
         return _rows(lax.concatenate(parts, 0), np.argsort(sum(groups, ())).tolist()), 0
 
     def over_other_axes(self, x: Any, done: Hashable, params: dict[str, Any]) -> Any:

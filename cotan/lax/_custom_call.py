@@ -259,7 +259,8 @@ class CustomCall(Builtin):
     def _recorded(self, function: FlatFunction, rule: Rule, args: Sequence[Any]) -> tuple[list[Any], Params]:
         """The arguments and parameters of an equation."""
         avals = [typeof(x) for x in args]
-        jaxpr, tracers = function.jaxpr, []
+        jaxpr = function.jaxpr
+        tracers: list[Any] = []
         if jaxpr is None or jaxpr.in_avals != avals:
             jaxpr, tracers = hoist_tracers(*trace_to_jaxpr(function.call_wrapped, avals))
         if tracers:

@@ -152,7 +152,7 @@ class _CustomFunction(Generic[R]):
     def __init__(
         self, fun: Callable[..., R], nondiff_argnums: Sequence[int] = (), nondiff_argnames: Sequence[str] = ()
     ) -> None:
-        functools.update_wrapper(self, fun)
+        functools.update_wrapper(self, fun)  # type: ignore[arg-type]
         self.fun = fun
         positions = set(nondiff_argnums)
         if nondiff_argnames:
@@ -359,7 +359,7 @@ def _input_cotangents(result: Any, call: _Call, avals: Sequence[Any]) -> list[An
                 f"but the arguments are {call.in_tree}."
             )
         )
-    cotangents = []
+    cotangents: list[Any] = []
     for position, (x, aval) in enumerate(zip(leaves, avals)):
         if x is None or aval.kind == "0" or (not _is_zero(x) and typeof(x).kind == "0"):
             cotangents.append(ad.Zero(aval))

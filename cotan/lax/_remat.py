@@ -66,8 +66,6 @@ def _split_by_policy(jaxpr: ClosedJaxpr, policy: Policy | None) -> tuple[ClosedJ
             extra = [Var(aval) for aval in avals]
             first.append(eqn.replace(outvars=[*eqn.outvars, *extra], params=eqn.params | {"jaxpr": storing}))
             params = eqn.params | {"jaxpr": loading}
-            if "linear" in params:
-                params["linear"] = (*params["linear"], *[False] * len(extra))
             again.append(eqn.replace(invars=[*eqn.invars, *extra], params=params, effects=loading.effects))
             stored += extra
             continue

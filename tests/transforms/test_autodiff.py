@@ -50,7 +50,9 @@ CASES = {
     "transpose integers": lambda jax, x: jax.linear_transpose(jax.jit(lambda n: n * 2 + n), 1)(np.int32(3)),
     "jacfwd": lambda jax, x: jax.jacfwd(lambda p: split(jax, p[0] * p[1]))((x, x[0])),
     "jacrev": lambda jax, x: jax.jacrev(lambda a, b: split(jax, a * b), (0, 1))(x, x[0]),
-    "jacobian aux": lambda jax, x: [j(lambda y: (y * y, jax.numpy.sin(y)), has_aux=True)(x) for j in (jax.jacfwd, jax.jacobian)],
+    "jacobian aux": lambda jax, x: [
+        j(lambda y: (y * y, jax.numpy.sin(y)), has_aux=True)(x) for j in (jax.jacfwd, jax.jacobian)
+    ],
     "jacobian complex": lambda jax, x: [j(jax.numpy.exp, holomorphic=True)(Z) for j in (jax.jacfwd, jax.jacrev)],
     "jacobian empty": lambda jax, x: jax.jacfwd(lambda y: y.sum() + x)(x[:0]),
     "hessian": lambda jax, x: jax.hessian(lambda p: loss(jax, p, x))({"w": M, "b": x[:2]}),

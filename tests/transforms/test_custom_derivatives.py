@@ -127,7 +127,14 @@ def transposed_linear_call(jax, x):
 
 @pytest.mark.parametrize(
     "case",
-    [nondiff, trees_and_defaults, closure_under_vmap, converted_closure, custom_call_on_tangents, transposed_linear_call],
+    [
+        nondiff,
+        trees_and_defaults,
+        closure_under_vmap,
+        converted_closure,
+        custom_call_on_tangents,
+        transposed_linear_call,
+    ],
 )
 def test_agrees_with_jax(case):
     check(case, X, weak=False)

@@ -21,8 +21,8 @@ from cotan._core.trace import Trace, TraceTag, concrete_or_error, eval_trace, se
 from cotan._core.typing import DType, Params
 from cotan.extend.core._calls import CallPrimitive, call_impl
 from cotan.extend.core._checking import check_jaxpr
-from cotan.interpreters.batching import BatchTrace
 from cotan.extend.core._tokens import AbstractToken, Token
+from cotan.interpreters.batching import BatchTrace
 
 __all__ = [
     "AbstractToken", "CallPrimitive", "ClosedJaxpr", "DebugInfo", "DropVar", "Effect", "Effects",
@@ -81,7 +81,9 @@ def valid_jaxtype(x: Any) -> bool:
 
 def primal_dtype_to_tangent_dtype(primal_dtype: Any) -> DType:
     """The dtype of a tangent: the same one if it is inexact, and float0 otherwise."""
-    return dtypes.tangent_dtype(primal_dtype if isinstance(primal_dtype, dtypes.ExtendedDType) else np.dtype(primal_dtype))
+    return dtypes.tangent_dtype(
+        primal_dtype if isinstance(primal_dtype, dtypes.ExtendedDType) else np.dtype(primal_dtype)
+    )
 
 
 def find_top_trace(_: Any = None) -> Trace:

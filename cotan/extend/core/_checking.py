@@ -8,7 +8,7 @@ from cotan._core.jaxpr import DropVar, Jaxpr, Literal, jaxprs_in_params
 
 
 def check_jaxpr(jaxpr: Jaxpr) -> None:
-    """Raise `JaxprTypeError` unless each variable is defined once, before its uses, with the type that its rule gives."""
+    """Raise `JaxprTypeError` unless each variable is defined once, before use, with the type that its rule gives."""
     defined: set[Any] = set()
 
     def define(variables: Any, where: Any) -> None:
@@ -32,7 +32,9 @@ def check_jaxpr(jaxpr: Jaxpr) -> None:
         computed = list(out) if eqn.primitive.multiple_results else [out]
         declared = [var.aval for var in eqn.outvars]
         if len(computed) != len(declared) or not all(map(same_type, computed, declared)):
-            raise JaxprTypeError(f"The types {computed} are inconsistent with the variables' types {declared}, in {eqn}")
+            raise JaxprTypeError(
+                f"The types {computed} are inconsistent with the variables' types {declared}, in {eqn}"
+            )
         define(eqn.outvars, eqn)
         for inner in jaxprs_in_params(eqn.params):
             check_jaxpr(inner)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,7 +17,10 @@ from cotan.interpreters.ad import Zero
 from cotan.interpreters.batching._ragged import Jumble, JumbleAxis, RaggedAxis, jumble_dim, make_jumble
 from cotan.interpreters.batching._trace import AxisData, BatchTrace, batch_flat, move_batch_axis, zero_if_mapped
 
-Vmappable = Elt = MapSpec = AxisSize = Any
+Vmappable: TypeAlias = Any
+Elt: TypeAlias = Any
+MapSpec: TypeAlias = Any
+AxisSize: TypeAlias = Any
 GetIdx = Callable[[], Any]
 ToEltHandler = Callable[[Callable[..., Any], GetIdx, Vmappable, MapSpec], Elt]
 FromEltHandler = Callable[[Callable[..., Any], AxisSize, Elt, MapSpec], Vmappable]

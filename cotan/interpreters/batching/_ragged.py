@@ -55,7 +55,7 @@ class JumbleTy(NamedTuple):
 
     binder: Any
     length: int
-    elt_ty: ShapedArray
+    elt_ty: Any
 
     def __repr__(self) -> str:
         return f"i:{self.length} => {self.elt_ty.str_short()}"
@@ -84,7 +84,7 @@ jumble_axis = JumbleAxis()
 def make_jumble(length: int, sizes: Sequence[Any], dtype: Any, data: Any) -> Jumble:
     """A `Jumble` whose elements have, for each axis, an integer size or an array of lengths."""
     binder = Var(ShapedArray((), dtypes.int32))
-    shape = tuple(size if type(size) is int else IndexedAxisSize(binder, size) for size in sizes)
+    shape: Any = tuple(size if type(size) is int else IndexedAxisSize(binder, size) for size in sizes)
     return Jumble(JumbleTy(binder, length, ShapedArray(shape, dtype)), data)
 
 
@@ -99,7 +99,7 @@ def _flatten_jumble(jumble: Jumble) -> tuple[Any, Any]:
 def _unflatten_jumble(static: Any, children: Sequence[Any]) -> Jumble:
     (length, layout, dtype), data = static, children[-1]
     binder = Var(ShapedArray((), dtypes.int32))
-    shape = tuple(size if type(size) is int else IndexedAxisSize(binder, children[size[0]]) for size in layout)
+    shape: Any = tuple(size if type(size) is int else IndexedAxisSize(binder, children[size[0]]) for size in layout)
     return Jumble(JumbleTy(binder, length, ShapedArray(shape, getattr(data, "dtype", dtype))), data)
 
 
@@ -110,7 +110,8 @@ def jumble_dim(jumble: Jumble, spec: Any) -> RaggedAxis | int:
     """Where the batch lives in a `Jumble`'s data, after checking the data against the type."""
     if type(spec) is not JumbleAxis:
         raise TypeError(with_user_line(f"A Jumble input needs batching.jumble_axis in in_axes, but got {spec!r}."))
-    shape, found = (jumble.aval.length, *jumble.aval.elt_ty.shape), typeof(jumble.data).shape
+    shape: Any = (jumble.aval.length, *jumble.aval.elt_ty.shape)
+    found = typeof(jumble.data).shape
     ragged = tuple((axis, size.lengths) for axis, size in enumerate(shape) if type(size) is IndexedAxisSize)
     padded = [size if type(size) is int else getattr(typeof(size.lengths).dtype, "bound", None) for size in shape]
     fits = len(found) == len(shape) and all(wanted in (None, size) for wanted, size in zip(padded, found))
@@ -127,7 +128,7 @@ def jumble_dim(jumble: Jumble, spec: Any) -> RaggedAxis | int:
 def element_type(dim: RaggedAxis, aval: ShapedArray) -> ShapedArray:
     """The type of one example of padded data."""
     lengths = dict(dim.ragged_axes)
-    shape = [IndexedAxisSize(None, lengths[i]) if i in lengths else size for i, size in enumerate(aval.shape)]
+    shape: Any = [IndexedAxisSize(None, lengths[i]) if i in lengths else size for i, size in enumerate(aval.shape)]
     return aval.update(shape=(*shape[: dim.stacked_axis], *shape[dim.stacked_axis + 1 :]))
 
 

@@ -186,14 +186,14 @@ def batch_jaxpr_to(
     jaxpr: ClosedJaxpr, axis_data: AxisData, in_axes: Sequence[int | None], out_axes: Sequence[int | None]
 ) -> tuple[ClosedJaxpr, list[int | None]]:
     """A batched jaxpr and its outputs' batch axes. An output goes where `out_axes` says; None leaves it as it falls."""
-    found: list[int | None] = []
+    found: list[Any] = []
 
     def batched(*args: Any) -> list[Any]:
         outputs, dims = batch_flat(jaxpr, axis_data, args, in_axes)
         found.extend(dim if axis is None else axis for dim, axis in zip(dims, out_axes, strict=True))
         return [
             x if dim == to else move_batch_axis(x, axis_data.size, dim, to) for x, dim, to in zip(outputs, dims, found)
-        ]  # type: ignore[arg-type]
+        ]
 
     avals = [unmapped_aval(axis_data.size, axis, aval) for axis, aval in zip(in_axes, jaxpr.in_avals, strict=True)]
     return trace_closed(batched, avals), found
