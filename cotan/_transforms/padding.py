@@ -17,10 +17,11 @@ from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_p
 from cotan._core.lists import split_list
 from cotan._core.sizes import Length, RaggedSize, bint
 from cotan._core.source import with_user_line
-from cotan._core.staging import trace_closed, trace_to_jaxpr
+from cotan._core.staging import trace_closed
 from cotan._core.trace import state
 from cotan._core.tree import tree_flatten
 from cotan.interpreters import ad, batching
+from cotan.interpreters._tracing import trace_tree
 from cotan.lax._bounded import fill_beyond, relabel_p
 from cotan.lax._custom_call import FlatFunction, ForwardRule, ReverseRule
 
@@ -155,15 +156,8 @@ def _control_flow(eqn: JaxprEqn, args: Sequence[Any], lengths: Lengths) -> list[
 def _call_padded(function: Callable[..., Any], args: Any, avals: Any, lengths: Lengths) -> tuple[Any, list[Any]]:
     """Trace a function of pytrees at ragged types, and run it on padded values. Also gives its outputs' types."""
     leaves, in_tree = tree_flatten(args)
-    out_trees = []
-
-    def flat(*inputs: Any) -> list[Any]:
-        outputs, out_tree = tree_flatten(function(*in_tree.unflatten(inputs)))
-        out_trees.append(out_tree)
-        return outputs
-
-    jaxpr = ClosedJaxpr(*trace_to_jaxpr(flat, avals))
-    return out_trees[0].unflatten(run_padded(jaxpr, lengths, leaves)), jaxpr.out_avals
+    jaxpr, captured, out_tree = trace_tree(function, in_tree, avals, "a ragged vmap")
+    return out_tree.unflatten(run_padded(jaxpr, lengths, [*captured, *leaves])), jaxpr.out_avals
 
 
 def _retyped(tangents: Sequence[Any], avals: Sequence[Any]) -> tuple[list[Any], list[Any]]:

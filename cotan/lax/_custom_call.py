@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from cotan._core import errors
 from cotan._core.array import typeof
 from cotan._core.avals import unmapped_aval
-from cotan._core.jaxpr import ClosedJaxpr, eval_jaxpr
+from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.lists import select, split_list
 from cotan._core.source import with_user_line
 from cotan._core.staging import hoist_tracers, trace_to_jaxpr
@@ -20,6 +20,7 @@ from cotan._core.tree import tree_flatten
 from cotan._core.typing import Params
 from cotan.interpreters import ad, batching
 from cotan.interpreters import partial_eval as pe
+from cotan.interpreters._tracing import trace_tree
 from cotan.lax._builtin import Builtin
 
 _CLOSED_OVER = (
@@ -94,17 +95,10 @@ class Closure:
     def call(self, values: Sequence[Any], function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)`, on pytrees, with `values` in place of the tracers."""
         leaves, in_tree = tree_flatten(args)
-        out_trees = []
-
-        def flat(*inputs: Any) -> list[Any]:
-            outputs, out_tree = tree_flatten(function(*in_tree.unflatten(inputs)))
-            out_trees.append(out_tree)
-            return outputs
-
         with self._reopened():
-            jaxpr, consts = trace_to_jaxpr(flat, [typeof(x) for x in leaves])
+            jaxpr, captured, out_tree = trace_tree(function, in_tree, [typeof(x) for x in leaves], "a custom rule")
         current = {id(tracer): value for tracer, value in zip(self.tracers, values, strict=True)}
-        return out_trees[0].unflatten(eval_jaxpr(jaxpr, [current.get(id(x), x) for x in consts], *leaves))
+        return out_tree.unflatten(jaxpr(*[current.get(id(x), x) for x in captured], *leaves))
 
 
 class Rule:
