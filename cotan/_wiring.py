@@ -1,21 +1,33 @@
 """Where the lower layers are given what they need from the higher ones. See `_core/hooks.py`."""
 
+import importlib
 from typing import Any
 
 from cotan import lax
-from cotan._core import config, hooks
+from cotan._core import hooks
+from cotan.lax import _arithmetic, _bounded, _creation
 
 
-def _interpret(jaxpr: Any, args: Any) -> list[Any]:
-    with config.interpret(True):
-        return jaxpr(*args)
+def _load_when_called(name: str, module: str) -> None:
+    def load(*args: Any) -> Any:
+        function = getattr(importlib.import_module(module), name)
+        setattr(hooks, name, function)
+        return function(*args)
+
+    setattr(hooks, name, load)
 
 
-hooks.execute = _interpret
-hooks.accelerate = lambda *args: None
-hooks.zeros = lambda aval: lax._creation.zeros(aval)
-hooks.add = lambda x, y: lax._arithmetic.add_any_p.bind(x, y)
-hooks.broadcast_in_dim = lambda *args: lax.broadcast_in_dim(*args)
-hooks.transpose = lambda *args: lax.transpose(*args)
-hooks.reduce_sum = lambda *args: lax.reduce_sum(*args)
-hooks.iota = lambda *args: lax.broadcasted_iota(*args)
+hooks.zeros = _creation.zeros
+hooks.add = _arithmetic.add_any_p.bind
+hooks.add_primitive = _arithmetic.add_any_p
+hooks.broadcast_in_dim = lax.broadcast_in_dim
+hooks.transpose = lax.transpose
+hooks.reduce_sum = lax.reduce_sum
+hooks.iota = lax.broadcasted_iota
+hooks.reshape = lax.reshape
+hooks.fill_beyond = _bounded.fill_beyond
+
+_load_when_called("execute", "cotan._backends.dispatch")
+_load_when_called("accelerate", "cotan._backends.eager")
+_load_when_called("check_values", "cotan._transforms.nan_checks")
+_load_when_called("instrument", "cotan._transforms.nan_checks")

@@ -30,6 +30,11 @@ def _key_for(overrides: dict[str, Any]) -> tuple[Any, ...]:
     return _keys.setdefault(key, key)  # interned, so that a jitted call can compare by identity
 
 
+def traced_names() -> list[str]:
+    """The names of the options in `settings.key`."""
+    return [name for name, option in _options.items() if option.traced]
+
+
 def _refresh_keys() -> None:
     _Settings.key = _key_for({})
     for overrides in _overriding.values():
@@ -204,7 +209,9 @@ async_dispatch = Option("jax_cpu_enable_async_dispatch", True, "Let a long call 
 
 check_bounds = Option("cotan_check_bounds", False, "Raise IndexError for an index that is out of range.", traced=True)
 interpret = Option("cotan_interpret", False, "Run traced programs on the reference interpreter.", traced=True)
-num_threads = Option("cotan_num_threads", 0, "Threads for compiled code; 0 means every core this process may use.")
+num_threads = Option(
+    "cotan_num_threads", 0, "Threads for compiled code; 0 means every core this process may use.", traced=True
+)
 cpu_target = Option(
     "cotan_cpu_target",
     "host",

@@ -11,6 +11,7 @@ from cotan._core import config
 from cotan._core.config import Option
 
 __all__ = [
+    "no_tracing",
     "checking_leaks",
     "debug_key_reuse",
     "disable_jit",

@@ -10,6 +10,9 @@ broadcast_in_dim: Callable[..., Any]
 transpose: Callable[..., Any]
 reduce_sum: Callable[..., Any]
 iota: Callable[..., Any]
+reshape: Callable[..., Any]
+fill_beyond: Callable[..., Any]
+add_primitive: Any
 
 # (closed_jaxpr, args) -> outputs: compile once, then run.
 execute: Callable[..., list[Any]]
@@ -17,3 +20,5 @@ execute: Callable[..., list[Any]]
 accelerate: Callable[..., Any]
 # (primitive, numpy_inputs, outputs): raise if `debug_nans` or `debug_infs` objects to an eager result.
 check_values: Callable[..., None]
+# (closed_jaxpr) -> the same program, which raises where `debug_nans` or `debug_infs` objects.
+instrument: Callable[..., Any]

@@ -33,6 +33,10 @@ class Source(NamedTuple):
                 return line
         return self.code.co_firstlineno
 
+    # What interpreters written for JAX read from an equation's `source_info`.
+    traceback = property(lambda self: self)
+    name_stack = property(lambda self: ())
+
     def __str__(self) -> str:
         return f"{self.file}:{self.line} ({self.function})"
 

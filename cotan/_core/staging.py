@@ -6,7 +6,9 @@ from typing import Any
 
 from cotan._core import errors
 from cotan._core.array import ArrayImpl, to_array, typeof
+from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from cotan._core.leaks import check_leaks
 from cotan._core.primitive import Primitive
 from cotan._core.source import user_source
 from cotan._core.trace import Trace, Tracer, state
@@ -38,13 +40,13 @@ def describe_function(function: Any) -> str:
 class JitTracer(Tracer):
     """A variable of the program that is being recorded."""
 
-    __slots__ = ("var",)
+    __slots__ = ("_var",)
 
     def __init__(self, trace: "StagingTrace", var: Var) -> None:
-        self._trace, self.var, self.aval = trace, var, var.aval
+        self._trace, self._var, self.aval = trace, var, var.aval
 
     def _origin(self) -> str:
-        return self._trace.explain(self.var)
+        return self._trace.explain(self._var)
 
 
 class StagingTrace(Trace):
@@ -70,7 +72,7 @@ class StagingTrace(Trace):
         """The variable or literal that stands for a value."""
         if isinstance(x, Tracer):
             if x._trace is self:
-                return x.var
+                return x._var
             if x._trace.main.ended:
                 raise errors.leaked_tracer(x)
             value = x
@@ -94,7 +96,7 @@ class StagingTrace(Trace):
     def stage(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         """Append one equation, and return tracers for its outputs."""
         tracer_type = self.tracer_type
-        invars = [x.var if type(x) is tracer_type and x._trace is self else self.atom(x) for x in args]
+        invars = [x._var if type(x) is tracer_type and x._trace is self else self.atom(x) for x in args]
         out, effects = primitive.infer([atom.aval for atom in invars], params)
         outvars = [Var(aval) for aval in out] if primitive.multiple_results else [Var(out)]
         self.eqns.append(JaxprEqn(invars, outvars, primitive, params, effects, state.source or user_source()))
@@ -134,10 +136,13 @@ def trace_to_jaxpr(
     trace = StagingTrace(previous, debug)
     state.trace = trace
     try:
-        return trace.finish(function(*[trace.new_input(aval) for aval in avals]))
+        traced = trace.finish(function(*[trace.new_input(aval) for aval in avals]))
     finally:
         state.trace = previous
         trace.ended = True
+    if settings.jax_check_tracer_leaks:
+        check_leaks(trace)
+    return traced
 
 
 def trace_closed(

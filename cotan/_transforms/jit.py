@@ -1,5 +1,6 @@
 """`jit`, and the other ways to trace a function by the types of its arguments."""
 
+import collections
 import functools
 import types
 import weakref
@@ -7,16 +8,25 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from cotan._core.array import ArrayImpl, typeof
+from cotan._backends import dispatch, eager
+from cotan._backends.cpu.executable import forget_programs
+from cotan._core.array import typeof
 from cotan._core.avals import ShapeDtypeStruct
 from cotan._core.config import settings
+from cotan._core.contexts import no_tracing
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.source import with_user_line
 from cotan._core.staging import DebugInfo, describe_function, function_name, hoist_tracers, trace_to_jaxpr
 from cotan._core.trace import Tracer, eval_trace, named_axis, state
 from cotan._core.tree import PyTreeDef, leaf_paths, tree_flatten
 from cotan._transforms import jit_arguments as arguments
+from cotan._transforms import remat
+from cotan._transforms.boundary import api_boundary, check_callable, hide_own_frames
+from cotan._transforms.jit_misses import report_miss
+from cotan._transforms.jit_shortcut import MISS, make_shortcut, never
+from cotan.lax._bodies import clear_traces
 from cotan.lax._call import jit_p
+from cotan.lax._state import takes_refs
 
 MAX_TRACES = 2048  # for one function; past this the oldest is forgotten
 
@@ -94,11 +104,16 @@ class PjitFunction:
         self._fun, self._static, self._donated, self._inline = fun, static, donated, inline
         self._name = function_name(fun)
         self._traces = _traces_of(fun)
-        self._call = self._general_call
+        self._shortcut: Callable[[Any, Any], Any] = never
         _jitted.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(args, kwargs)
+        try:
+            result = self._shortcut(args, kwargs)
+            return self._general_call(args, kwargs) if result is MISS else result
+        except Exception as error:
+            hide_own_frames(error)
+            raise
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -112,6 +127,9 @@ class PjitFunction:
     def _stage(self, signature: Signature) -> Staged:
         staged = self._traces.get(signature)
         if staged is None:
+            if no_tracing.value:
+                raise RuntimeError(with_user_line(f"{self._name} has to be traced, but no_tracing is set."))
+            report_miss(self._fun, signature, self._traces)
             closed, out_tree = _trace(self._fun, signature, "jit")
             staged = Staged(*hoist_tracers(closed.jaxpr, closed.consts), out_tree)
             if not any(isinstance(x, Tracer) for x in staged.captured):
@@ -125,16 +143,47 @@ class PjitFunction:
             return self._fun(*args, **kwargs)
         leaves, signature = _signature(self._fun, self._static, args, kwargs)
         jaxpr, captured, out_tree = self._stage(signature)
-        if self._inline and state.trace.staging:
-            return out_tree.unflatten(jaxpr(*captured, *leaves))
-        outputs = jit_p.bind(*captured, *leaves, jaxpr=jaxpr, name=self._name)
-        if state.trace is eval_trace:
-            outputs = [ArrayImpl(x.aval, x._numpy()) if type(x) is ArrayImpl else x for x in outputs]
-            for position in arguments.selected_leaves(self._donated, signature.tree):
-                if type(leaves[position]) is ArrayImpl:
-                    leaves[position].delete()
+        if state.trace is not eval_trace or captured or takes_refs(jaxpr):
+            if self._inline and state.trace.staging:
+                return out_tree.unflatten(jaxpr(*captured, *leaves))
+            return out_tree.unflatten(jit_p.bind(*captured, *leaves, jaxpr=jaxpr, name=self._name))
+        donated = self._donated_leaves(signature, jaxpr)
+        outputs = dispatch.execute(jaxpr, leaves, donated, self._name)
+        # Making a shortcut takes as long as many calls, so a signature gets one only when it comes again.
+        key = (make_shortcut, donated)
+        if key not in jaxpr.memo or settings.cotan_interpret:
+            jaxpr.memo[key] = None
+        else:
+            shortcut = jaxpr.memo[key] or make_shortcut(jaxpr, signature.tree, signature.statics, out_tree, donated)
+            self._shortcut = jaxpr.memo[key] = shortcut
         return out_tree.unflatten(outputs)
 
+    def _donated_leaves(self, signature: Signature, jaxpr: ClosedJaxpr) -> tuple[int, ...]:
+        """Those that are as large as some result. The others could not be reused, and stay alive."""
+        if not self._donated:
+            return ()
+        wanted, usable = collections.Counter((aval.size, aval.dtype) for aval in jaxpr.out_avals), []
+        for position in arguments.selected_leaves(self._donated, signature.tree):
+            kind = signature.avals[position].size, signature.avals[position].dtype
+            wanted[kind] -= 1
+            if wanted[kind] >= 0:
+                usable.append(position)
+        return tuple(usable)
+
+    @api_boundary
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The function traced for the types of these arguments, which may be `ShapeDtypeStruct`s."""
+        from cotan._transforms.ahead_of_time import Traced
+
+        signature = _signature(self._fun, self._static, args, kwargs)[1]
+        staged = self._stage(signature)
+        return Traced(self._fun, signature, staged, self._donated_leaves(signature, staged.jaxpr))
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        """`trace(...).lower()`."""
+        return self.trace(*args, **kwargs).lower()
+
+    @api_boundary
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """The shapes and dtypes of the results, without computing them."""
         jaxpr, _, out_tree = self._stage(_signature(self._fun, self._static, args, kwargs)[1])
@@ -143,7 +192,7 @@ class PjitFunction:
     def clear_cache(self) -> None:
         """Forget this function's traces and compiled code."""
         self._traces.clear()
-        self._call = self._general_call
+        self._shortcut = never
 
     def _cache_size(self) -> int:
         return len(self._traces)
@@ -151,11 +200,6 @@ class PjitFunction:
 
 def _shapes(jaxpr: ClosedJaxpr, tree: PyTreeDef) -> Any:
     return tree.unflatten(ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in jaxpr.out_avals)
-
-
-def _check_callable(fun: Any) -> None:
-    if not callable(fun):
-        raise TypeError(with_user_line(f"Expected a callable value, got {fun!r}"))
 
 
 def jit(
@@ -183,7 +227,7 @@ def jit(
         raise RuntimeError(f"Unknown backend {backend!r}: only 'cpu' is available.")
 
     def decorate(function: Callable[..., Any]) -> PjitFunction:
-        _check_callable(function)
+        check_callable(function)
         static = arguments.Selection(function, "static", static_argnums, static_argnames)
         donated = arguments.Selection(function, "donate", donate_argnums, donate_argnames)
         if both := {*static.numbers, *static.names} & {*donated.numbers, *donated.names}:
@@ -200,10 +244,11 @@ def make_jaxpr(
     return_shape: bool = False,
 ) -> Callable[..., Any]:
     """A function that gives the program `fun` traces to, and with `return_shape` the types of its results too."""
-    _check_callable(fun)
+    check_callable(fun)
     static = arguments.Selection(fun, "static", static_argnums, None)
 
     @functools.wraps(fun, updated=())
+    @api_boundary
     def make(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as axes:
             for name, size in axis_env or ():
@@ -226,3 +271,7 @@ def clear_caches() -> None:
         function.clear_cache()
     for traces in list(_traces.values()):
         traces.clear()
+    clear_traces()
+    remat.traces.clear()
+    eager.forget()
+    forget_programs()

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from cotan._core.array import typeof
 from cotan._core.source import with_user_line
 from cotan._core.staging import function_name
@@ -41,7 +43,8 @@ class Selection:
         count = len(positional)
         if inspect.Parameter.VAR_POSITIONAL not in kinds and any(not -count <= n < count for n in self.numbers):
             raise ValueError(
-                f"Jitted function has {self.kind}_argnums={self.numbers}, but only accepts {count} positional arguments."
+                f"Jitted function has {self.kind}_argnums={self.numbers}, "
+                f"but only accepts {count} positional arguments."
             )
         named = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
         if inspect.Parameter.VAR_KEYWORD not in kinds and (unknown := set(self.names) - named):
@@ -69,7 +72,10 @@ def _some(value: Any) -> tuple[Any, ...]:
 
 
 def classes_of(value: Any) -> Any:
-    return tuple(map(classes_of, value)) if type(value) is tuple else type(value)
+    """What tells apart static values that are equal, such as 1, 1.0 and True, or 0.0 and -0.0."""
+    if type(value) is tuple:
+        return tuple(map(classes_of, value))
+    return (type(value), repr(value)) if isinstance(value, (float, complex, np.inexact)) else type(value)
 
 
 def split_static(static: Selection, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Statics]:

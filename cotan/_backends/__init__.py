@@ -1,0 +1,1 @@
+"""Back ends: from a plan to machine code, and what that code needs in order to run."""

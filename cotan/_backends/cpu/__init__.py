@@ -1,0 +1,1 @@
+"""The CPU back end. It writes explicit vector code as LLVM text, and uses LLVM only to select instructions."""

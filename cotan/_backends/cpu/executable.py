@@ -1,0 +1,185 @@
+"""Compiling a jaxpr, and calling the result."""
+
+import collections
+import ctypes
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cotan._backends import disk_cache
+from cotan._backends.cpu import allocator, helpers, linker
+from cotan._backends.cpu.program_code import emit_program, needs_arena
+from cotan._backends.cpu.runtime import runtime
+from cotan._backends.cpu.target import Target, target_for, thread_count
+from cotan._compiler import listing, steps
+from cotan._compiler.graph import Graph, Node
+from cotan._compiler.planning import make_plan
+from cotan._compiler.schedule import Machine
+from cotan._compiler.simplify import simplify
+from cotan._compiler.translate import translate
+from cotan._core.config import settings
+from cotan._core.errors import JaxRuntimeError
+from cotan._core.jaxpr import ClosedJaxpr
+from cotan.lax._opaque import Foreign
+
+_HOLDS_GIL = 20_000  # cycles up to which releasing the GIL would cost too much
+_KEPT_PROGRAMS = 512
+_BYTE = np.dtype(np.uint8)
+
+
+class Details(NamedTuple):
+    """What calling a program's code takes. It is stored with the code, as JSON."""
+
+    arena: int  # bytes that the caller provides, apart from each thread's scratch
+    thread_scratch: int
+    temporaries: int
+    reused: list[int | None]  # for each output, the donated input whose memory it takes
+    cycles: float
+    bounded: bool  # whether every loop has a known length
+    helpers: list[str]
+    foreign: list[Any]
+
+
+_loaded: collections.OrderedDict[str, tuple[Details, Any]] = collections.OrderedDict()
+
+
+@functools.cache
+def _helper(name: str, target: Target) -> Any:
+    return linker.link(linker.shared_object(name, target, lambda: helpers.helper_text(name)), target, {}, [name])
+
+
+def _debugging(stage: str) -> bool:
+    return settings.cotan_debug == "1" or stage in settings.cotan_debug
+
+
+class Lowering:
+    """A jaxpr on its way to machine code. `times` has the seconds that each pass took."""
+
+    def __init__(self, jaxpr: ClosedJaxpr, donated: Sequence[int] = ()) -> None:
+        self.jaxpr, self.donated, self.times = jaxpr, tuple(donated), dict[str, float]()
+        self.target, self.threads = target_for(settings.cotan_cpu_target), thread_count()
+        self.graph: Graph = self._timed("translate", translate, jaxpr)
+        self.nodes: list[Node] = self._timed("simplify", simplify, self.graph)
+        self.constants = [node.attr for node in self.nodes if node.op == "data"]
+
+    def _timed(self, name: str, function: Any, *args: Any) -> Any:
+        start = time.perf_counter()
+        result = function(*args)
+        self.times[name] = time.perf_counter() - start
+        return result
+
+    @functools.cached_property
+    def plan(self) -> steps.Plan:
+        machine = Machine(self.target.vector_bytes, self.target.registers, self.threads)
+        return self._timed("plan", make_plan, self.nodes, self.graph, machine, self.donated)
+
+    @functools.cached_property
+    def module(self) -> Any:
+        return self._timed("emit", emit_program, self.plan, len(self.jaxpr.invars), len(self.constants), self.target)
+
+    def _compile(self) -> tuple[dict[str, Any], bytes]:
+        plan, module = self.plan, self.module
+        loops = [step for step in steps.all_steps(plan.steps) if isinstance(step, steps.Loop)]
+        details = Details(
+            arena=plan.arena if needs_arena(plan) else 0,
+            thread_scratch=plan.thread_scratch,
+            temporaries=plan.arena + self.threads * plan.thread_scratch,
+            reused=[buffer.offset if buffer.place == "input" else None for buffer in plan.outputs],
+            cycles=sum(step.cycles for step in plan.steps),
+            bounded=all(loop.length is not None for loop in loops),
+            helpers=module.helpers,
+            foreign=module.foreign,
+        )
+        return details._asdict(), self._timed(
+            "llvm", linker.compile_text, module.text, self.target, module.has_variables
+        )
+
+    def _link(self, details: Details, code: bytes) -> Any:
+        imports = runtime().symbols | {name: _helper(name, self.target)[name] for name in details.helpers}
+        imports |= {f"foreign{n}": Foreign(*function).address() for n, function in enumerate(details.foreign)}
+        return linker.link(code, self.target, imports, ["entry"])
+
+    def load(self) -> tuple[Details, Any]:
+        """The program's code, from memory or disk if an equal graph has been compiled before."""
+        text = self._timed("describe", listing.graph_text, self.nodes, self.graph)
+        if _debugging("program"):
+            listing.report("program", f"{self.jaxpr}\n{text}")
+        if _debugging("kernels"):
+            listing.report("kernels", listing.plan_text(self.plan))
+        if _debugging("llvm"):
+            listing.report("llvm", self.module.text)
+        key = linker.cache_key(self.target, f"{self.threads} {self.donated} {text}")
+        with linker.lock:
+            if key not in _loaded:
+                if (entry := disk_cache.read(key)) is None:
+                    entry = self._compile()
+                    disk_cache.write(key, *entry)
+                details = Details(**entry[0])
+                _loaded[key] = details, self._timed("link", self._link, details, entry[1])
+                if len(_loaded) > _KEPT_PROGRAMS:
+                    _loaded.popitem(last=False)
+            loaded = _loaded[key]
+        if _debugging("time"):
+            listing.report("time", ", ".join(f"{name} {1e3 * seconds:.1f} ms" for name, seconds in self.times.items()))
+        return loaded
+
+
+def forget_programs() -> None:
+    with linker.lock:
+        _loaded.clear()
+
+
+class _Callbacks:
+    """What native code calls, with a callback's number and the address of a pointer to each input and output."""
+
+    __slots__ = ("entries",)
+
+    def __init__(self, entries: list[Any]) -> None:
+        self.entries = entries
+
+    def __call__(self, number: int, address: int) -> None:
+        function, inputs, outputs = self.entries[number]
+        pointers = (ctypes.c_void_p * (len(inputs) + len(outputs))).from_address(address)
+        args = [np.empty(aval.shape, aval.storage) for aval in inputs]
+        for arg, pointer in zip(args, pointers):
+            ctypes.memmove(arg.ctypes.data, pointer, arg.nbytes)
+        for aval, result, pointer in zip(outputs, function(*args), pointers[len(inputs) :], strict=True):
+            result = np.asarray(result, aval.storage, order="C")
+            if result.shape != aval.shape:
+                raise JaxRuntimeError(f"A callback returned shape {result.shape} for a result of type {aval}.")
+            ctypes.memmove(pointer, result.ctypes.data, result.nbytes)
+
+
+class Executable:
+    """Compiled code. Called with a C-contiguous array of the right type for each input, it gives one for each output.
+
+    It may write to the donated inputs, and return them.
+    """
+
+    def __init__(self, lowering: Lowering) -> None:
+        self.details, self._library = lowering.load()
+        self.in_avals, self.out_avals = lowering.jaxpr.in_avals, lowering.jaxpr.out_avals
+        self.donated, self.constants = lowering.donated, lowering.constants
+        self.callbacks = _Callbacks([node.attr for node in lowering.nodes if node.op == "host"])
+        self.arena = self.details.arena + lowering.threads * self.details.thread_scratch
+        long = self.details.cycles > _HOLDS_GIL or not self.details.bounded or bool(self.details.foreign)
+        self.descriptor = np.array([self._library["entry"], lowering.threads, long], np.int64)
+        self.native = runtime().call
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        outputs = [
+            allocator.empty(aval.shape, aval.storage, aval.nbytes) if reused is None else _recast(inputs[reused], aval)
+            for aval, reused in zip(self.out_avals, self.details.reused)
+        ]
+        arena = [allocator.pooled((self.arena,), _BYTE, self.arena)] if self.arena else []
+        self.native(self.descriptor, self.callbacks, *inputs, *self.constants, *outputs, *arena)
+        return outputs
+
+
+def _recast(array: np.ndarray, aval: Any) -> np.ndarray:
+    if array.shape == aval.shape and array.dtype == aval.storage:
+        return array
+    return array.reshape(-1).view(aval.storage).reshape(aval.shape)

@@ -1,0 +1,91 @@
+"""Functions that many programs call. Each is made from its name, and compiled once for the whole process."""
+
+from cotan._backends.cpu.ir import TYPES, Function, define, vector_of
+
+
+def _libm(function: str) -> tuple[Function, str]:
+    """Replace each of some doubles by a function of it from the C library."""
+    f = Function()
+    with f.loop(0, "%count") as n:
+        place = f.offset("%values", n.value, "double")
+        f.store(f(f"call double @llvm.{function}.f64(double {f.load('double', 1, place)})"), "double", 1, place)
+    return f, "ptr %values, i64 %count"
+
+
+def _transpose(bits: str, size: str) -> tuple[Function, str]:
+    """Store the transpose of a square tile, or its first rows and columns."""
+    f, scalar, lanes = Function(), f"i{bits}", int(size)
+    kind, half = vector_of(scalar, lanes), lanes // 2
+    rows = [f.load(scalar, lanes, f.offset("%tile", n * lanes, scalar)) for n in range(lanes)]
+    # Interleaving each row with the one half a tile away, once for each bit of the size, transposes the tile.
+    zips = [[start + n // 2 + lanes * (n % 2) for n in range(lanes)] for start in (0, half)]
+    for _ in range(lanes.bit_length() - 1):
+        rows = [f.shuffle(kind, rows[n], rows[n + half], picks) for n in range(half) for picks in zips]
+    with f.when(f(f"icmp eq i64 {f.add('%rows', '%columns')}, {2 * lanes}")):
+        for n, row in enumerate(rows):
+            f.store(row, scalar, lanes, f.offset("%target", f.mul("%stride", n), scalar))
+        f.do("ret void")
+        f.start(f.name())
+    for n, row in enumerate(rows):
+        f.store(row, scalar, lanes, f.offset("%tile", n * lanes, scalar))
+    mask = f.first_lanes("%columns", lanes)
+    with f.loop(0, "%rows") as counter:
+        row = f.load(scalar, lanes, f.offset("%tile", f.mul(counter.value, lanes), scalar))
+        f.store(row, scalar, lanes, f.offset("%target", f(f"mul i64 %stride, {counter.value}"), scalar), mask)
+    return f, "ptr %tile, ptr %target, i64 %stride, i64 %rows, i64 %columns"
+
+
+def _product(dtype: str, height: str, vectors: str, size: str, edge: str) -> tuple[Function, str]:
+    """One register tile of a product: `out[i, j] (+)= sum over k of left[i][offsets[k]] * right[k * stride + j]`.
+
+    Only the first `%rows` rows are stored. With an edge, the last vector has only `%columns` lanes.
+    """
+    f, scalar, lanes, across = Function(), TYPES[dtype], int(size), int(vectors)
+    kind, floating = vector_of(scalar, lanes), dtype[0] == "f"
+    masks = [None] * (across - 1) + [f.first_lanes("%columns", lanes) if edge == "edge" else None]
+    starts = [f(f"load ptr, ptr {f.offset('%left', n, 'ptr')}") for n in range(int(height))]
+    with f.loop(0, "%depth", 1, [("ptr", "%right"), *[(kind, "zeroinitializer")] * (len(starts) * across)]) as k:
+        right, *totals = k.carried
+        offset = f(f"load i64, ptr {f.offset('%offsets', k.value, 'i64')}")
+        columns = [f.load(scalar, lanes, f.offset(right, n * lanes, scalar), mask) for n, mask in enumerate(masks)]
+        for i, start in enumerate(starts):
+            factor = f.splat(f.load(scalar, 1, f.offset(start, offset, scalar)), scalar, lanes)
+            for n, column in enumerate(columns, i * across):
+                if floating:
+                    totals[n] = f(f"call {kind} @llvm.fmuladd({kind} {factor}, {kind} {column}, {kind} {totals[n]})")
+                else:
+                    totals[n] = f(f"add {kind} {totals[n]}, {f(f'mul {kind} {factor}, {column}')}")
+        k.carried = [f.offset(right, "%stride", scalar), *totals]
+
+    # The tile is stored through memory, in a loop: that costs a few cycles, and halves the time to compile.
+    tile = f.alloca(kind, len(totals), 64)
+    for n, total in enumerate(totals):
+        f.store(total, scalar, lanes, f.offset(tile, n, kind))
+    with f.loop(0, "%rows") as row:
+        source, target = (
+            f.offset(tile, f.mul(row.value, across), kind),
+            f.offset("%out", f(f"mul i64 {row.value}, %out_stride"), scalar),
+        )
+        places = [f.offset(target, n, kind) for n in range(across)]
+        with f.when("%adds", [(kind, f.load(scalar, lanes, f.offset(source, n, kind))) for n in range(across)]) as sums:
+            olds = [f.load(scalar, lanes, place, mask) for place, mask in zip(places, masks)]
+            sums[:] = [f(f"{'fadd' if floating else 'add'} {kind} {old}, {new}") for old, new in zip(olds, sums)]
+        for value, place, mask in zip(sums, places, masks):
+            f.store(value, scalar, lanes, place, mask)
+    parameters = "ptr %left, ptr %offsets, i64 %depth, ptr %right, i64 %stride, ptr %out, i64 %out_stride"
+    return f, parameters + ", i64 %rows, i64 %columns, i1 %adds"
+
+
+_MAKERS = {"libm": _libm, "transpose": _transpose, "product": _product}
+SIGNATURES = {
+    "libm": "ptr, i64",
+    "transpose": "ptr, ptr, i64, i64, i64",
+    "product": "ptr, ptr, i64, ptr, i64, ptr, i64, i64, i64, i1",
+}
+
+
+def helper_text(name: str) -> str:
+    """The module that defines a helper."""
+    family, *options = name.split("_")
+    f, parameters = _MAKERS[family](*options)  # type: ignore[operator]
+    return define(name, parameters, f.body())

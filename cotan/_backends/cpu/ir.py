@@ -1,0 +1,182 @@
+"""Writing LLVM functions as text, which is many times faster than building objects for them."""
+
+import contextlib
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+
+from cotan._compiler import elements
+
+TYPES = {name: f"i{8 * size}" for name, size in elements.BYTES.items()} | {"f32": "float", "f64": "double"}
+MEMORY_TYPES = dict(TYPES)
+TYPES["bool"] = "i1"
+
+
+def vector_of(scalar: str, lanes: int) -> str:
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def literal(bits: int, dtype: str) -> str:
+    if dtype == "f32" and (bits & 0x7FFFFFFF) > 0x7F800000:
+        return f"0x{(bits >> 31) << 63 | 0x7FF << 52 | (bits & 0x7FFFFF) << 29:016X}"  # a NaN keeps its payload
+    if dtype == "f32":
+        bits = int.from_bytes(struct.pack("<d", elements.from_bits(bits, dtype)), "little")
+    return f"0x{bits:016X}" if dtype[0] == "f" else str(bits)
+
+
+def constant_vector(scalar: str, values: Iterable[int | str]) -> str:
+    return "<" + ", ".join(f"{scalar} {value}" for value in values) + ">"
+
+
+class Counter:
+    """A loop's variable, and the values that it carries. Set `carried` to their next values in the body."""
+
+    def __init__(self, value: str, carried: list[str]) -> None:
+        self.value, self.carried = value, carried
+
+
+class Function:
+    """The body of one function. Calling it adds an instruction and gives the name of the result."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.allocas: list[str] = []
+        self.block = "entry"
+        self.cache: dict[object, str] = {}  # of values that dominate the current position
+        self._count = 0
+
+    def name(self) -> str:
+        self._count += 1
+        return f"v{self._count}"
+
+    def __call__(self, instruction: str) -> str:
+        self._count += 1
+        name = f"%v{self._count}"
+        self.lines.append(f"{name} = {instruction}")
+        return name
+
+    def once(self, instruction: str) -> str:
+        """An instruction that has no effect and reads no memory, shared with an earlier equal one."""
+        name = self.cache.get(instruction)
+        if name is None:
+            name = self.cache[instruction] = self(instruction)
+        return name
+
+    def do(self, instruction: str) -> None:
+        self.lines.append(instruction)
+
+    def alloca(self, element: str, count: int = 1, align: int = 8) -> str:
+        name = "%" + self.name()
+        self.allocas.append(f"{name} = alloca [{count} x {element}], align {align}")
+        return name
+
+    def start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.block = label
+
+    def offset(self, pointer: str, index: str | int, element: str = "i8") -> str:
+        return pointer if index in (0, "0") else self.once(f"getelementptr {element}, ptr {pointer}, i64 {index}")
+
+    def add(self, a: str | int, b: str | int) -> str:
+        return str(a) if b in (0, "0") else str(b) if a in (0, "0") else self.once(f"add i64 {a}, {b}")
+
+    def mul(self, a: str | int, b: int) -> str:
+        return "0" if a in (0, "0") or b == 0 else str(a) if b == 1 else self.once(f"mul i64 {a}, {b}")
+
+    def least(self, a: str | int, b: str | int) -> str:
+        return self.once(f"call i64 @llvm.smin.i64(i64 {a}, i64 {b})")
+
+    def unravel(self, position: str, shape: Sequence[int]) -> list[str]:
+        coordinates = []
+        for size in shape[:0:-1]:
+            coordinates.append(self.once(f"urem i64 {position}, {size}") if size > 1 else "0")
+            position = self.once(f"udiv i64 {position}, {size}") if size > 1 else position
+        return [position, *reversed(coordinates)] if shape else []
+
+    def splat(self, value: str, scalar: str, lanes: int) -> str:
+        if lanes == 1:
+            return value
+        if value[0] != "%":
+            return f"splat ({scalar} {value})"
+        first = self.once(f"insertelement <{lanes} x {scalar}> poison, {scalar} {value}, i32 0")
+        return self.once(
+            f"shufflevector <{lanes} x {scalar}> {first}, <{lanes} x {scalar}> poison, <{lanes} x i32> zeroinitializer"
+        )
+
+    def shuffle(self, kind: str, first: str, second: str, picks: Sequence[int]) -> str:
+        return self(
+            f"shufflevector {kind} {first}, {kind} {second}, <{len(picks)} x i32> {constant_vector('i32', picks)}"
+        )
+
+    def first_lanes(self, count: str | int, lanes: int) -> str:
+        """A mask of the first `count` lanes, where `count` is at most `lanes`."""
+        if isinstance(count, int):
+            return constant_vector("i1", [int(n < count) for n in range(lanes)])
+        limit = self.splat(self.once(f"trunc i64 {count} to i32"), "i32", lanes)
+        return self.once(f"icmp slt <{lanes} x i32> {constant_vector('i32', range(lanes))}, {limit}")
+
+    def load(self, scalar: str, lanes: int, pointer: str, mask: str | None = None) -> str:
+        kind = vector_of(scalar, lanes)
+        if mask is None:
+            return self(f"load {kind}, ptr {pointer}, align 1")
+        return self(
+            f"call {kind} @llvm.masked.load(ptr align 1 {pointer}, <{lanes} x i1> {mask}, {kind} zeroinitializer)"
+        )
+
+    def store(self, value: str, scalar: str, lanes: int, pointer: str, mask: str | None = None) -> None:
+        kind = vector_of(scalar, lanes)
+        if mask is None:
+            self.do(f"store {kind} {value}, ptr {pointer}, align 1")
+        else:
+            self.do(f"call void @llvm.masked.store({kind} {value}, ptr align 1 {pointer}, <{lanes} x i1> {mask})")
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Code that what follows it may not rely on."""
+        outer = self.cache
+        self.cache = dict(outer)
+        yield
+        self.cache = outer
+
+    @contextlib.contextmanager
+    def loop(
+        self, start: str | int, end: str | int, step: int = 1, carried: Sequence[tuple[str, str]] = ()
+    ) -> Iterator[Counter]:
+        """A loop that runs at least once. `carried` has a type and a first value for each thing that it carries."""
+        before, head, after = self.block, self.name(), self.name()
+        self.do(f"br label %{head}")
+        self.start(head)
+        phis = [(kind, first, "%" + self.name()) for kind, first in [("i64", str(start)), *carried]]
+        position = len(self.lines)
+        self.lines += [""] * len(phis)
+        counter = Counter(phis[0][2], [name for _, _, name in phis[1:]])
+        with self.scope():
+            yield counter
+        following = self(f"add nsw i64 {counter.value}, {step}")
+        self.do(f"br i1 {self(f'icmp slt i64 {following}, {end}')}, label %{head}, label %{after}")
+        for n, ((kind, first, name), last) in enumerate(zip(phis, [following, *counter.carried], strict=True)):
+            self.lines[position + n] = f"{name} = phi {kind} [{first}, %{before}], [{last}, %{self.block}]"
+        self.start(after)
+
+    @contextlib.contextmanager
+    def when(self, condition: str, carried: Sequence[tuple[str, str]] = (), rare: bool = False) -> Iterator[list[str]]:
+        """Code that runs if `condition` holds. The list has the carried values, to be changed inside and read after."""
+        before, inside, after = self.block, self.name(), self.name()
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rare else ""
+        self.do(f"br i1 {condition}, label %{inside}, label %{after}{weights}")
+        self.start(inside)
+        values = [value for _, value in carried]
+        with self.scope():
+            yield values
+        last = self.block
+        self.do(f"br label %{after}")
+        self.start(after)
+        values[:] = [
+            self(f"phi {kind} [{old}, %{before}], [{new}, %{last}]") for (kind, old), new in zip(carried, values)
+        ]
+
+    def body(self, end: str = "ret void") -> str:
+        return "\n".join(["entry:", *self.allocas, *self.lines, end])
+
+
+def define(name: str, parameters: str, body: str, result: str = "void") -> str:
+    return f"define {result} @{name}({parameters}) nounwind {{\n{body}\n}}\n"

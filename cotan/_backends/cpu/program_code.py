@@ -1,0 +1,265 @@
+"""A whole plan as one module, whose function is `i32 entry(context, buffers)`.
+
+`buffers` has a pointer to each input, each constant and each output, and then one to the arena. The result is 0, or
+else what a callback or a poll returned to stop the program. See `runtime.py` for the functions that take `context`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from cotan._backends.cpu import helpers
+from cotan._backends.cpu.ir import MEMORY_TYPES, Function, define
+from cotan._backends.cpu.kernel_code import emit_kernel
+from cotan._backends.cpu.operations import Operations, Value
+from cotan._backends.cpu.product_code import emit_product, share
+from cotan._backends.cpu.target import Target
+from cotan._compiler import steps
+from cotan._compiler.memory import buffers_of
+from cotan._compiler.steps import Buffer, Plan, Step
+
+STACK_ARENA = 32 << 10  # bytes up to which the arena is on the stack
+_POLL_CYCLES = 1e8
+_TASK = "ptr %arguments, i64 %task, ptr %scratch"
+_RUNTIME = """declare void @cotan_parallel(ptr, ptr, ptr, i64, ptr, i64)
+declare i32 @cotan_poll(ptr)
+declare i32 @cotan_callback(ptr, i64, ptr)
+"""
+
+
+class Module(NamedTuple):
+    text: str
+    helpers: list[str]
+    foreign: list[tuple[str, str]]  # the C function that `@foreign<n>` stands for
+    has_variables: bool  # whether it has stack variables that should become registers
+
+
+class _Module:
+    def __init__(self, plan: Plan, target: Target) -> None:
+        self.plan, self.target = plan, target
+        self.functions: dict[tuple[str, str], str] = {}  # names by parameters and body, so that equal ones are one
+        self.has_variables = False
+        self.kernels: dict[Any, str] = {}
+        self.helpers: dict[str, None] = {}
+        self.foreign: dict[tuple[Any, int], str] = {}
+
+    def helper(self, name: str) -> str:
+        self.helpers[name] = None
+        return name
+
+    def operations(self, f: Function) -> Operations:
+        return Operations(f, self.helper, self.target.has_masks)
+
+    def function(self, kind: str, parameters: str, f: Function) -> str:
+        return self.functions.setdefault((parameters, f.body()), f"{kind}{len(self.functions)}")
+
+    def call_kernel(self, f: Function, call: steps.Call, pointers: Sequence[str], *rows: str) -> None:
+        name = self.kernels.get((call.kernel, call.schedule))
+        if name is None:
+            body, slots = Function(), [f"%slot{n}" for n in range(len(pointers))]
+            emit_kernel(self.operations(body), call.kernel, call.schedule, slots)
+            parameters = [f"ptr {slot}" for slot in slots] + ["i64 %begin", "i64 %end"] * bool(rows)
+            name = self.kernels[call.kernel, call.schedule] = self.function("kernel", ", ".join(parameters), body)
+        f.do(f"call void @{name}({', '.join([*(f'ptr {x}' for x in pointers), *(f'i64 {row}' for row in rows)])})")
+
+    def tiles_task(self, f: Function, step: steps.Tiles, pointers: dict[Buffer, str]) -> None:
+        for buffer, partials in step.partials.items():
+            own = f.offset(pointers[partials], f.mul(f.add("%task", -1), buffer.nbytes))
+            pointers[buffer] = f(f"select i1 {f.once('icmp eq i64 %task, 0')}, ptr {pointers[buffer]}, ptr {own}")
+        with f.loop(*share(f, -(-step.units // step.tile), step.tasks)) as tile:
+            start = f.mul(tile.value, step.tile)
+            end = f.least(f.add(start, step.tile), step.units)
+            for call in step.calls:
+                # A buffer that holds one tile is passed as if all the rows before that were there too.
+                local = {
+                    x: f.add(x.offset, f.mul(start, -(x.nbytes // step.units)))
+                    for x in call.buffers
+                    if x.place == "tile"
+                }
+                args = [f.offset("%scratch", local[x]) if x in local else pointers[x] for x in call.buffers]
+                rows = call.schedule.rows(call.kernel) // step.units
+                self.call_kernel(f, call, args, f.mul(start, rows), f.mul(end, rows))
+
+    def text(self, entry: str) -> str:
+        declared = [f"declare void @{name}({helpers.SIGNATURES[name.split('_')[0]]})\n" for name in self.helpers]
+        declared += [
+            f"declare void @{name}({', '.join(['ptr'] * count)})\n" for (_, count), name in self.foreign.items()
+        ]
+        defined = [define(name, *parts, "internal void") for parts, name in self.functions.items()]
+        return "".join([_RUNTIME, *declared, *defined, entry])
+
+
+class _Driver:
+    """Writes the steps of a block into the entry function, or into the task function of a parallel loop."""
+
+    def __init__(self, module: _Module, f: Function, pointers: dict[Buffer, Any], arena: str, is_entry: bool) -> None:
+        self.module, self.f, self.pointers, self.arena, self.is_entry = module, f, pointers, arena, is_entry
+        self.operations = module.operations(f)
+        self.first_slots: dict[str, int] = {}
+        self.arguments = f.name()
+        self.most_arguments = 1
+
+    def pointer(self, buffer: Buffer) -> Any:
+        f, place = self.f, buffer.place
+        if buffer in self.pointers:
+            return self.pointers[buffer]
+        if place in ("registers", "stack"):
+            self.pointers[buffer] = {} if place == "registers" else f.alloca(MEMORY_TYPES[buffer.dtype], buffer.size)
+            self.module.has_variables |= place == "stack"
+            return self.pointers[buffer]
+        if place in ("arena", "thread"):
+            return f(f"getelementptr i8, ptr {self.arena}, i64 {buffer.offset}")
+        return f(
+            f"load ptr, ptr {f(f'getelementptr ptr, ptr %buffers, i64 {self.first_slots[place] + buffer.offset}')}"
+        )
+
+    def scalar(self, buffer: Buffer) -> str:
+        pointer = self.pointer(buffer)
+        if isinstance(pointer, dict):
+            return pointer[0].text
+        value = self.f.load(MEMORY_TYPES[buffer.dtype], 1, pointer)
+        return self.f(f"icmp ne i8 {value}, 0") if buffer.dtype == "bool" else value
+
+    def _pointer_list(self, buffers: Sequence[Buffer]) -> str:
+        self.most_arguments = max(self.most_arguments, len(buffers))
+        for n, buffer in enumerate(buffers):
+            self.f.do(
+                f"store ptr {self.pointer(buffer)}, ptr {self.f(f'getelementptr ptr, ptr %{self.arguments}, i64 {n}')}"
+            )
+        return "%" + self.arguments
+
+    def _run_tasks(self, step: Step, tasks: int, buffers: Sequence[Buffer], emit: Callable[..., None]) -> None:
+        """Make a task function with `emit(function, pointers)`, and run it for each task."""
+        f, body, plan = self.f, Function(), self.module.plan
+        emit(body, {x: body(f"load ptr, ptr {body.offset('%arguments', n, 'ptr')}") for n, x in enumerate(buffers)})
+        name, arguments = self.module.function("task", _TASK, body), self._pointer_list(buffers)
+        scratch = f(f"getelementptr i8, ptr {self.arena}, i64 {plan.arena if step.parallel else step.scratch_offset}")
+        if tasks == 1:
+            f.do(f"call void @{name}(ptr {arguments}, i64 0, ptr {scratch})")
+            return
+        context = "%context" if step.parallel else "null"
+        f.do(
+            f"call void @cotan_parallel(ptr {context}, ptr @{name}, ptr {arguments}, i64 {tasks}, ptr {scratch}, i64 {plan.thread_scratch})"
+        )
+
+    def _stop_on(self, status: str) -> None:
+        with self.f.when(self.f(f"icmp ne i32 {status}, 0"), rare=True):
+            self.f.do(f"ret i32 {status}")
+            self.f.start(self.f.name())
+
+    def block(self, block: Sequence[Step]) -> None:
+        for step in block:
+            getattr(self, "_" + type(step).__name__.lower())(step)
+
+    def _barrier(self, step: steps.Barrier) -> None:
+        pass
+
+    def _call(self, step: steps.Call) -> None:
+        pointers = [self.pointer(buffer) for buffer in step.buffers]
+        if step.kernel.extents:
+            self.module.call_kernel(self.f, step, pointers)
+            return
+        outer, self.f.cache = self.f.cache, {}
+        emit_kernel(self.operations, step.kernel, step.schedule, pointers)
+        self.f.cache = outer
+
+    def _tiles(self, step: steps.Tiles) -> None:
+        buffers = [buffer for buffer in buffers_of(step) if buffer.place != "tile"]
+        self._run_tasks(step, step.tasks, buffers, lambda f, pointers: self.module.tiles_task(f, step, pointers))
+
+    def _multiply(self, step: steps.Multiply) -> None:
+        def emit(f: Function, pointers: dict[Buffer, str]) -> None:
+            operands = [pointers[buffer] for buffer in step.buffers]
+            emit_product(f, step.product, tiles, operands, self.module.target.vector_bytes, self.module.helper)
+
+        tiles = step.tiles if step.parallel else step.tiles._replace(tasks=1)
+        self._run_tasks(step, tiles.tasks, step.buffers, emit)
+
+    def _external(self, step: steps.External) -> None:
+        f, foreign = self.f, self.module.foreign
+        if isinstance(step.target, int):
+            self._stop_on(
+                f(f"call i32 @cotan_callback(ptr %context, i64 {step.target}, ptr {self._pointer_list(step.buffers)})")
+            )
+        else:
+            name = foreign.setdefault((step.target, len(step.buffers)), f"foreign{len(foreign)}")
+            f.do(f"call void @{name}({', '.join([f'ptr {self.pointer(buffer)}' for buffer in step.buffers])})")
+
+    def _branch(self, step: steps.Branch) -> None:
+        f = self.f
+        labels, after = [f.name() for _ in step.branches], f.name()
+        cases = " ".join(f"i64 {n}, label %{label}" for n, label in enumerate(labels[:-1]))
+        f.do(f"switch i64 {self.scalar(step.index)}, label %{labels[-1]} [{cases}]")
+        for label, branch in zip(labels, step.branches):
+            f.start(label)
+            with f.scope():
+                self.block(branch)
+            f.do(f"br label %{after}")
+        f.start(after)
+
+    def _loop(self, step: steps.Loop) -> None:
+        outer = [buffer for buffer in buffers_of(step) if buffer in step.reads or buffer in step.writes]
+        if step.parallel:
+
+            def emit(f: Function, pointers: dict[Buffer, str]) -> None:
+                driver = _Driver(self.module, f, pointers, "%scratch", False)
+                driver._repeat(step, *share(f, step.length or 0, step.tasks))
+                driver.finish()
+
+            self._run_tasks(step, step.tasks, outer, emit)
+            return
+        # Fetched here, the caller's pointers stay in registers throughout a tight loop.
+        fetched = [
+            x for x in outer if x.place in self.first_slots and x not in self.pointers and step.step_cycles < 200
+        ]
+        self.pointers.update({buffer: self.pointer(buffer) for buffer in fetched})
+        if step.test is None:
+            self._repeat(step, 0, step.length or 0)
+        else:
+            with self.f.when(self.scalar(step.test)):
+                self._repeat(step, 0, 2**63 - 1)
+        for buffer in fetched:
+            del self.pointers[buffer]
+
+    def _repeat(self, step: steps.Loop, start: str | int, end: str | int) -> None:
+        f, after = self.f, self.f.name()
+        period = 1 << int(_POLL_CYCLES / step.step_cycles).bit_length()
+        with f.loop(start, end) as counter:
+            if isinstance(place := self.pointer(step.counter), dict):
+                place[0] = Value(counter.value, "i64")
+            else:
+                f.store(counter.value, "i64", 1, place)
+            self.block(step.body)
+            if self.is_entry and (step.length is None or step.length > period):
+                due = f(f"icmp eq i64 {f(f'and i64 {counter.value}, {period - 1}')}, {period - 1}")
+                with f.when(due, rare=True):
+                    self._stop_on(f("call i32 @cotan_poll(ptr %context)"))
+            if step.test is not None:
+                going_on = f.name()
+                f.do(f"br i1 {self.scalar(step.test)}, label %{going_on}, label %{after}")
+                f.start(going_on)
+        f.do(f"br label %{after}")
+        f.start(after)
+
+    def finish(self) -> None:
+        self.f.allocas.append(f"%{self.arguments} = alloca [{self.most_arguments} x ptr], align 8")
+
+
+def needs_arena(plan: Plan) -> bool:
+    """Whether the caller has to provide the arena."""
+    return plan.arena > STACK_ARENA or plan.thread_scratch > 0
+
+
+def emit_program(plan: Plan, inputs: int, constants: int, target: Target) -> Module:
+    module, f = _Module(plan, target), Function()
+    last = inputs + constants + len(plan.outputs)
+    arena = (
+        f(f"load ptr, ptr {f.offset('%buffers', last, 'ptr')}") if needs_arena(plan) else f.alloca("i8", plan.arena, 64)
+    )
+    driver = _Driver(module, f, {}, arena, True)
+    driver.first_slots = {"input": 0, "constant": inputs, "output": inputs + constants}
+    driver.block(plan.steps)
+    driver.finish()
+    entry = define("entry", "ptr %context, ptr %buffers", f.body("ret i32 0"), "i32")
+    return Module(
+        module.text(entry), list(module.helpers), [function for function, _ in module.foreign], module.has_variables
+    )

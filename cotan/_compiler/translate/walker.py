@@ -1,0 +1,155 @@
+"""The walk over a jaxpr: calls are inlined, and primitives that have no rule here are expanded."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cotan._compiler import elements
+from cotan._compiler import index as ix
+from cotan._compiler.graph import Graph, Layout, Node, Update
+from cotan._core.array import ArrayImpl, to_array
+from cotan._core.avals import ShapedArray, same_type
+from cotan._core.errors import leaked_tracer
+from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Literal
+from cotan._core.staging import trace_closed
+from cotan._core.trace import Tracer, state
+from cotan.interpreters import mlir
+from cotan.interpreters import partial_eval as pe
+from cotan.lax._builtin import Builtin
+
+# An array in the graph: one node, or the real and imaginary parts of a complex one.
+Parts = tuple[Node, ...]
+# By primitive name: (walker, eqn, *parts) -> parts or a list of them, or None to have the primitive expanded.
+RULES: dict[str, Callable[..., Any]] = {}
+
+
+def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def is_complex(aval: Any) -> bool:
+    return aval.storage.kind == "c"
+
+
+def expansion(function: Callable[..., Any], eqn: JaxprEqn, avals: Sequence[Any]) -> ClosedJaxpr:
+    """Trace what stands for an equation."""
+    expand = functools.partial(function, **eqn.params)
+    previous, state.source = state.source, eqn.source_info
+    try:
+        return trace_closed(expand if eqn.primitive.multiple_results else lambda *args: [expand(*args)], avals)
+    finally:
+        state.source = previous
+
+
+class Walker:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.jaxpr: Any = None  # the one being walked
+        self._constants: dict[int, tuple[np.ndarray, Parts]] = {}
+        self._expansions: dict[Any, ClosedJaxpr] = {}
+
+    def walk(self, closed: ClosedJaxpr, args: Sequence[Parts]) -> list[Parts]:
+        jaxpr, outer = closed.jaxpr, self.jaxpr
+        env = dict(zip(jaxpr.constvars, map(self.constant, closed.consts), strict=True))
+        env.update(zip(jaxpr.invars, args, strict=True))
+        self.jaxpr = jaxpr
+        for eqn in jaxpr.eqns:
+            inputs = [self.constant(x.val) if type(x) is Literal else env[x] for x in eqn.invars]
+            env.update(zip(eqn.outvars, self._equation(eqn, inputs), strict=True))
+        self.jaxpr = outer
+        return [self.constant(x.val) if type(x) is Literal else env[x] for x in jaxpr.outvars]
+
+    def _equation(self, eqn: JaxprEqn, inputs: list[Parts]) -> Sequence[Parts]:
+        if not eqn.effects and not any(var.aval.nbytes for var in eqn.outvars):
+            return [self.zeros(var.aval) for var in eqn.outvars]
+        primitive = eqn.primitive
+        if isinstance(primitive, Builtin):
+            known = RULES.get(primitive.name) or (RULES["elementwise"] if primitive.elementwise else None)
+            if known is not None and (result := known(self, eqn, *inputs)) is not None:
+                return result if primitive.multiple_results else [result]
+        return self.walk(self._expanded(eqn), inputs)
+
+    def _expanded(self, eqn: JaxprEqn) -> ClosedJaxpr:
+        primitive, avals = eqn.primitive, [x.aval for x in eqn.invars]
+        function = mlir.lowerings.get(primitive)
+        if any(x.aval.kind == "c" for x in (*eqn.invars, *eqn.outvars)):
+            function = getattr(primitive, "expand_complex", None) or function
+        if function is None:
+            place = f"\nAt {eqn.source_info}." if eqn.source_info else ""
+            raise NotImplementedError(
+                f"MLIR translation rule for primitive '{primitive}' not found for platform cpu and types {avals}. "
+                f"Add one with mlir.register_lowering(primitive, mlir.lower_fun(function)).{place}"
+            )
+        try:
+            key: Any = (primitive, *avals, *eqn.params.items(), eqn.source_info if eqn.effects else None)
+            found = self._expansions.get(key)
+        except TypeError:
+            key = found = None
+        if found is None:
+            found = expansion(function, eqn, avals)
+            wanted = [var.aval for var in eqn.outvars]
+            if len(wanted) != len(found.outvars) or not all(map(same_type, wanted, found.out_avals)):
+                raise TypeError(f"The lowering of '{primitive}' gives {found.out_avals}, but its shape rule {wanted}.")
+            self._expansions[key] = found
+        return found
+
+    def zeros(self, aval: Any) -> Parts:
+        return (self.graph.bits(0, elements.held_as(aval.storage), aval.shape),) * (1 + is_complex(aval))
+
+    def constant(self, x: Any) -> Parts:
+        if isinstance(x, Tracer):
+            raise leaked_tracer(x)
+        array = x if type(x) is ArrayImpl else to_array(x)
+        aval, value = array.aval, array._numpy()
+        if not aval.nbytes:
+            return self.zeros(aval)
+        if aval.size == 1:
+            dtype, raw = elements.held_as(aval.storage), value.tobytes()
+            pieces = (raw[: len(raw) // 2], raw[len(raw) // 2 :]) if is_complex(aval) else (raw,)
+            return tuple(self.graph.bits(int.from_bytes(piece, "little"), dtype, aval.shape) for piece in pieces)
+        if id(value) not in self._constants:
+            node = self.stored("data", aval, value)
+            node.block = self.graph.main
+            self._constants[id(value)] = value, self.unpacked(node, aval)
+        return self._constants[id(value)][1]
+
+    def stored(self, op: str, aval: Any, attr: Any, args: Sequence[Node] = ()) -> Node:
+        """A node for memory that is laid out as NumPy would lay out this type."""
+        shape = (*aval.shape, 2) if is_complex(aval) else aval.shape
+        return self.graph.fresh(op, args, shape, elements.held_as(aval.storage), attr)
+
+    def unpacked(self, node: Node, aval: Any) -> Parts:
+        """The parts of an array that is laid out as in NumPy."""
+        if not aval.nbytes:
+            return self.zeros(aval)
+        if not is_complex(aval):
+            return (node,)
+        return tuple(self.graph.view(node, aval.shape, Layout(ix.row_major(node.shape)[:-1], n)) for n in range(2))
+
+    def packed(self, parts: Parts) -> Node:
+        """The inverse of `unpacked`."""
+        if len(parts) == 1:
+            return parts[0]
+        node = self.graph.fresh("empty", (), (*parts[0].shape, 2), parts[0].dtype)
+        for n, part in enumerate(parts):
+            node = self.graph.update(node, part, Update(Layout(ix.row_major(node.shape)[:-1], n), piece=True))
+        return node
+
+
+def translate(closed: ClosedJaxpr) -> Graph:
+    """The graph of a program. Its inputs are the main block's parameters."""
+    walker = Walker()
+    graph = walker.graph
+    avals: list[ShapedArray] = closed.in_avals
+    graph.main.params = [walker.stored("input", aval, position) for position, aval in enumerate(avals)]
+    live = pe.dce_closed_jaxpr(closed, [True] * len(closed.outvars), True)[0]
+    outputs = walker.walk(live, [walker.unpacked(node, aval) for node, aval in zip(graph.main.params, avals)])
+    nothing = graph.bits(0, "u8", (0,))
+    graph.leave([walker.packed(parts) if x.nbytes else nothing for parts, x in zip(outputs, closed.out_avals)])
+    return graph

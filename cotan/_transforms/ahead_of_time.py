@@ -1,0 +1,190 @@
+"""The stages of a jitted function, for those who want to look at one or compile before the first call."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from cotan._backends import dispatch
+from cotan._compiler import listing, steps
+from cotan._compiler.kernel import cost_of
+from cotan._core.avals import ShapeDtypeStruct, same_type
+from cotan._core.source import with_user_line
+from cotan._core.trace import Tracer, eval_trace, state
+from cotan._core.tree import PyTreeDef, tree_structure
+from cotan._transforms import jit_arguments as arguments
+from cotan.lax._call import jit_p
+from cotan.lax._state import discharge, takes_refs
+
+CompilerOptions = dict[str, Any]
+
+
+class ArgInfo:
+    """The type of one flat argument, and whether it is donated."""
+
+    def __init__(self, aval: Any, donated: bool) -> None:
+        self._aval, self.shape, self.dtype, self.donated = aval, aval.shape, aval.dtype, donated
+
+    def __repr__(self) -> str:
+        return f"ArgInfo({self._aval}, donated={self.donated})"
+
+
+class CompiledMemoryStats(NamedTuple):
+    """The bytes that one call needs."""
+
+    argument_size_in_bytes: int
+    output_size_in_bytes: int
+    alias_size_in_bytes: int
+    temp_size_in_bytes: int
+
+
+def _without_statics(signature: Any) -> PyTreeDef:
+    args, kwargs = signature.tree.unflatten(range(signature.tree.num_leaves))
+    static = {place for place, _, _ in signature.statics}
+    dynamic = (
+        tuple(x for n, x in enumerate(args) if n not in static),
+        {k: x for k, x in kwargs.items() if k not in static},
+    )
+    return tree_structure(dynamic)
+
+
+def _operations(block: list[steps.Step]) -> float:
+    """The arithmetic operations in some steps, counting one pass of a loop whose length is unknown."""
+    total = 0.0
+    for step in block:
+        if isinstance(step, steps.Call):
+            ops = [op for op in step.kernel.ops if op.name not in ("load", "index")]
+            count = sum(cost_of(op.name, op.attr) if op.name == "routine" else op.name != "const" for op in ops)
+            total += math.prod(step.kernel.extents) * (count + sum(bool(write.combine) for write in step.kernel.writes))
+        elif isinstance(step, steps.Tiles):
+            total += _operations(list(step.calls))
+        elif isinstance(step, steps.Multiply):
+            total += 2 * math.prod(step.product.sizes)
+        elif step.blocks():
+            total += max(map(_operations, step.blocks())) * (getattr(step, "length", None) or 1)
+    return total
+
+
+class _Stage:
+    def __init__(self, function: Callable[..., Any], signature: Any, staged: Any, donated: tuple[int, ...]) -> None:
+        self._parts = function, signature, staged, donated
+        self._function, self._staged, self.donate_argnums = function, staged, donated
+        self.in_tree, self.out_tree, self._avals = _without_statics(signature), staged.out_tree, signature.avals
+
+    @property
+    def in_avals(self) -> Any:
+        return self.in_tree.unflatten(self._avals)
+
+    @property
+    def args_info(self) -> Any:
+        """An `ArgInfo` for each array in `(args, kwargs)`."""
+        return self.in_tree.unflatten(ArgInfo(x, n in self.donate_argnums) for n, x in enumerate(self._avals))
+
+    @property
+    def out_info(self) -> Any:
+        """The shapes and dtypes of the results."""
+        avals = self._staged.jaxpr.out_avals
+        return self.out_tree.unflatten(ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals)
+
+
+class _Planned(_Stage):
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        if any(isinstance(x, Tracer) for x in self._staged.captured):
+            raise TypeError(with_user_line("A function that closes over a traced value cannot be lowered by itself."))
+        jaxpr = self._staged.jaxpr
+        self._program, self._donated = (discharge(jaxpr)[0], ()) if takes_refs(jaxpr) else (jaxpr, self.donate_argnums)
+
+    @functools.cached_property
+    def _lowering(self) -> Any:
+        return dispatch.lower(self._program, self._donated)
+
+    def cost_analysis(self) -> dict[str, float]:
+        """The arithmetic operations of one call, and the bytes of the arrays that its steps read and write."""
+        plan = self._lowering.plan
+        touched = [x for step in plan.steps for x in (*step.reads, *step.writes) if x.place != "tile"]
+        return {"flops": _operations(plan.steps), "bytes accessed": float(sum(x.nbytes for x in touched))}
+
+
+class Compiled(_Planned):
+    """A function compiled for one set of types. Call it without its static arguments."""
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._executable = dispatch.executable_for(self._program, self._donated)
+
+    def as_text(self) -> str:
+        """The kernels, their schedules and their buffers."""
+        return listing.plan_text(self._lowering.plan)
+
+    def memory_analysis(self) -> CompiledMemoryStats:
+        """The memory that one call needs."""
+        inputs, outputs, details = self._program.in_avals, self._program.out_avals, self._executable.details
+        aliased = sum(x.nbytes for x, reused in zip(outputs, details.reused) if reused is not None)
+        return CompiledMemoryStats(
+            sum(x.nbytes for x in inputs), sum(x.nbytes for x in outputs), aliased, details.temporaries
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, tree, avals = arguments.flatten_arguments(self._function, (args, kwargs))
+        if tree != self.in_tree:
+            raise TypeError(
+                with_user_line(
+                    f"Function compiled with input pytree {self.in_tree} was called with {tree}. "
+                    "Leave out static arguments, and pass the others as they were passed to `lower`."
+                )
+            )
+        if any(isinstance(x, Tracer) for x in leaves):
+            raise TypeError(
+                with_user_line("Cannot apply JAX transformations to a compiled function. Transform the jitted one.")
+            )
+        for position, (given, wanted) in enumerate(zip(avals, self._avals)):
+            if not same_type(given, wanted):
+                name = arguments.leaf_names(self._function, tree)[position]
+                raise TypeError(
+                    with_user_line(
+                        "Argument types differ from the types for which this computation was compiled: "
+                        f"{name} was compiled with {wanted} and called with {given}. Compile again for the new types."
+                    )
+                )
+        jaxpr, captured, out_tree = self._staged
+        if self._program is jaxpr and state.trace is eval_trace:
+            return out_tree.unflatten(dispatch.execute(jaxpr, leaves, self._donated))
+        return out_tree.unflatten(jit_p.bind(*captured, *leaves, jaxpr=jaxpr, name="compiled"))
+
+
+class Lowered(_Planned):
+    """A function as the compiler's graph."""
+
+    def as_text(self, dialect: str | None = None, *, debug_info: bool = False) -> str:
+        """The simplified graph, or with `dialect="llvm"` the code that is made from it."""
+        if dialect == "llvm":
+            return self._lowering.module.text
+        return listing.graph_text(self._lowering.nodes, self._lowering.graph)
+
+    def compile(self, compiler_options: CompilerOptions | None = None) -> Compiled:
+        """Make the machine code. Options for XLA are ignored."""
+        return Compiled(*self._parts)
+
+
+class Traced(_Stage):
+    """A function as a jaxpr."""
+
+    @property
+    def jaxpr(self) -> Any:
+        return self._staged.jaxpr
+
+    def lower(self, *, lowering_platforms: tuple[str, ...] | None = None) -> Lowered:
+        """Translate the jaxpr to the compiler's graph."""
+        if lowering_platforms not in (None, ("cpu",)):
+            raise NotImplementedError(f"Programs are lowered only for the CPU, not for {lowering_platforms}.")
+        return Lowered(*self._parts)
+
+
+@runtime_checkable
+class Wrapped(Protocol):
+    """What `jit` returns."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def trace(self, *args: Any, **kwargs: Any) -> Traced: ...
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered: ...
