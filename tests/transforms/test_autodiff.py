@@ -47,7 +47,7 @@ CASES = {
     "transpose": lambda jax, x: jax.linear_transpose(lambda a, b: M @ a - b, x, x[:2])(x[1:]),
     "transpose by type": lambda jax, x: jax.linear_transpose(lambda a: a[::-1], jax.ShapeDtypeStruct((3,), "f"))(x),
     "transpose complex": lambda jax, x: jax.linear_transpose(lambda z: z * (1 + 2j), Z)(Z),
-    "transpose integers": lambda jax, x: jax.linear_transpose(jax.jit(lambda n: n * 2 + n), 1)(np.int32(3)),
+    "transpose integers": lambda jax, x: jax.linear_transpose(jax.jit(lambda n: n * 2 + n), np.int32(1))(np.int32(3)),
     "jacfwd": lambda jax, x: jax.jacfwd(lambda p: split(jax, p[0] * p[1]))((x, x[0])),
     "jacrev": lambda jax, x: jax.jacrev(lambda a, b: split(jax, a * b), (0, 1))(x, x[0]),
     "jacobian aux": lambda jax, x: [

@@ -109,3 +109,21 @@ def test_an_effect_happens_once():
 
     assert_allclose(cotan.jit(cotan.grad(cotan.checkpoint(f)))(0.0), np.cos(1), rtol=1e-6)
     assert len(seen) == 2
+
+
+def test_the_compiler_keeps_the_recomputation_and_so_needs_less_memory():
+    def block(x, w):
+        for _ in range(6):
+            x = jnp.tanh(x @ w)
+        return x
+
+    def scratch_bytes(wrap):
+        def loss(w, x):
+            for _ in range(6):
+                x = wrap(block)(x, w)
+            return x.sum()
+
+        compiled = cotan.jit(cotan.grad(loss)).lower(jnp.ones((32, 32)), jnp.ones((2048, 32))).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert scratch_bytes(cotan.checkpoint) < scratch_bytes(lambda f: f) / 2
