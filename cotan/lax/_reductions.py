@@ -10,6 +10,7 @@ from cotan import lax  # for the modules that import this one
 from cotan._core import dtypes
 from cotan._core.array import Array, ArrayImpl, to_array, typeof
 from cotan._core.avals import ShapedArray
+from cotan._core.contexts import allow_f16_reductions
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.source import with_user_line
 from cotan._core.staging import DebugInfo, trace_to_jaxpr
@@ -195,7 +196,9 @@ class ArgExtreme(Builtin):
         size = aval.shape[axes[0]]
         counter = dtypes.int32 if size < 2**31 else dtypes.int64
         positions = iota_p.bind(dtype=counter, shape=aval.shape, dimension=axes[0], sharding=None)
-        return lax._convert.convert(reduce_min(lax.select(found, positions, filled(aval.shape, size, counter)), axes), index_dtype)
+        return lax._convert.convert(
+            reduce_min(lax.select(found, positions, filled(aval.shape, size, counter)), axes), index_dtype
+        )
 
     def jvp(self, primals: Any, tangents: Any, **params: Any) -> Any:
         out = self.bind(*primals, **params)
@@ -239,6 +242,11 @@ reduce_p = Reduce("reduce")
 
 def reduce_sum(operand: ArrayLike, axes: Sequence[int], *, out_sharding: Any = None) -> Array:
     """The sum over `axes`, in the operand's dtype."""
+    if not allow_f16_reductions.value:
+        aval, axes = typeof(operand), int_tuple(axes)
+        if aval.dtype in (dtypes.float16, dtypes.bfloat16) and math.prod(without(aval.shape, axes)) != aval.size:
+            message = f"reduce_sum of {aval} is refused, as jax_allow_f16_reductions is off. Convert to float32."
+            raise ValueError(with_user_line(message))
     return reduce_sum_p.apply(operand, axes, out_sharding=out_sharding)
 
 

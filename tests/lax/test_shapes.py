@@ -8,6 +8,7 @@ from primitive_checks import check_batching, check_derivatives, sample
 
 import cotan
 from cotan import lax
+from cotan._core.contexts import allow_f16_reductions
 
 DIFFERENTIABLE = """
     lax.broadcast_in_dim(x, (2, 3, 5, 4), (1, 3)), lax.broadcast_in_dim(x[:1], (2, 4, 1), (0, 1))
@@ -104,6 +105,14 @@ def test_sums_are_accurate_along_any_axis(dtype):
     with x64():
         for total in (lax.reduce_sum(x, (0,)), lax.reduce_sum(x.reshape(400, 1, 500, 2), (0, 2))[0]):
             np.testing.assert_allclose(total, math.fsum(x[:, 0]), rtol=16 * np.finfo(dtype).eps)
+
+
+def test_half_precision_sums_can_be_refused():
+    x = np.ones((1, 3), np.float16)
+    with allow_f16_reductions(False):
+        assert lax.reduce_sum(x, (0,)).shape == (3,) and cotan.numpy.sum(x) == 3
+        with pytest.raises(ValueError, match="jax_allow_f16_reductions"):
+            lax.reduce_sum(x, (1,))
 
 
 def test_negative_padding_may_cut_anywhere():
