@@ -70,7 +70,8 @@ def polymul(a1: ArrayLike, a2: ArrayLike, *, trim_leading_zeros: bool = False) -
     pair = promote_dtypes_inexact(a1, a2, name="polymul")
     if trim_leading_zeros and max(map(len, pair)) > 1:
         pair = [_without_leading(p, "polymul") for p in pair]
-    return jnp.convolve(*[p if len(p) else jnp.zeros(1, p.dtype) for p in pair])
+    a1, a2 = (p if len(p) else jnp.zeros(1, p.dtype) for p in pair)
+    return jnp.convolve(a1, a2)
 
 
 def polydiv(u: ArrayLike, v: ArrayLike, *, trim_leading_zeros: bool = False) -> tuple[Array, Array]:
