@@ -7,7 +7,7 @@ from cotan._core.array import Array
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
 from cotan.numpy._promotion import promote_dtypes_inexact
-from cotan.scipy import special
+from cotan.scipy.special import gammaln, xlogy
 
 __all__ = ["logpdf", "pdf"]
 
@@ -21,9 +21,9 @@ def logpdf(x: ArrayLike, alpha: ArrayLike) -> Array:
     if len(x) < len(alpha):
         x = jnp.concatenate([x, 1 - jnp.sum(x, 0, keepdims=True)])
     powers = (alpha - 1).reshape((-1,) + (1,) * (x.ndim - 1))
-    normalizer = jnp.sum(special.gammaln(alpha)) - special.gammaln(jnp.sum(alpha))
+    normalizer = jnp.sum(gammaln(alpha)) - gammaln(jnp.sum(alpha))
     outside = jnp.any(x < 0, 0) | (jnp.abs(jnp.sum(x, 0) - 1) > max(1e-6, float(jnp.finfo(x.dtype).eps)))
-    return jnp.where(outside, -math.inf, jnp.sum(special.xlogy(powers, x), 0) - normalizer)
+    return jnp.where(outside, -math.inf, jnp.sum(xlogy(powers, x), 0) - normalizer)
 
 
 def pdf(x: ArrayLike, alpha: ArrayLike) -> Array:

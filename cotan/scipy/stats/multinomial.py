@@ -7,7 +7,7 @@ from cotan._core.array import Array
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
 from cotan.numpy._promotion import as_arrays, promote_dtypes_inexact
-from cotan.scipy import special
+from cotan.scipy.special import gammaln, xlogy
 
 __all__ = ["logpmf", "pmf"]
 
@@ -19,7 +19,7 @@ def logpmf(x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Array:
         raise ValueError(with_user_line(f"x and n are counts, so they must be integers; got {x.dtype} and {n.dtype}."))
     possible = (jnp.sum(x, -1) == n) & jnp.all(x >= 0, -1)
     x, n, p = promote_dtypes_inexact(jnp.maximum(x, 0), n, p)
-    mass = special.gammaln(n + 1) + jnp.sum(special.xlogy(x, p) - special.gammaln(x + 1), -1)
+    mass = gammaln(n + 1) + jnp.sum(xlogy(x, p) - gammaln(x + 1), -1)
     return jnp.where(possible, mass, -math.inf)
 
 
