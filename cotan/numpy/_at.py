@@ -11,7 +11,7 @@ from cotan.numpy import _indexing
 
 
 def _method(name: str, apply: Callable[..., Array], doc: str) -> Callable[..., Array]:
-    """The update methods, which share a signature. `apply` takes the arguments of `_indexing.update` after its first."""
+    """One of the update methods, which share a signature. `apply` takes the arguments of `_indexing.update`."""
 
     def method(
         self: "IndexedArray",
@@ -23,7 +23,8 @@ def _method(name: str, apply: Callable[..., Array], doc: str) -> Callable[..., A
         out_sharding: Any = None,
         wrap_negative_indices: bool = True,
     ) -> Array:
-        return apply(name, self.array, self.index, values, mode, wrap_negative_indices, indices_are_sorted, unique_indices)
+        hints = indices_are_sorted, unique_indices
+        return apply(name, self.array, self.index, values, mode, wrap_negative_indices, *hints)
 
     method.__name__, method.__qualname__, method.__doc__ = name, f"IndexedArray.{name}", doc
     return method
