@@ -92,7 +92,14 @@ def test_derivatives(program):
 
 
 @programs
-@pytest.mark.parametrize("axes", [(0, None, None), (None, 1, None), (None, None, 0), (1, 0, 2)])
+@pytest.mark.parametrize(
+    "axes",
+    [
+        (None, 1, None),
+        (1, 0, 2),
+        *[pytest.param(axes, marks=pytest.mark.slow) for axes in [(0, None, None), (None, None, 0)]],
+    ],
+)
 def test_batches_and_their_gradients(program, axes):
     rng = np.random.default_rng(1)
     examples = [
