@@ -1,8 +1,9 @@
-"""Compiled code on disk. An entry is a checksum, a line of JSON and an object file; anything wrong with it is a miss."""
+"""Compiled code on disk. An entry is a checksum, a line of JSON and object files; any fault in it makes a miss."""
 
 import contextlib
 import functools
 import hashlib
+import io
 import json
 import os
 import sys
@@ -43,7 +44,7 @@ def _checksum(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
 
 
-def read(key: str) -> tuple[dict[str, Any], bytes] | None:
+def read(key: str) -> tuple[dict[str, Any], list[bytes]] | None:
     """The details and the code that were stored under a key."""
     if (place := folder()) is None:
         return None
@@ -57,15 +58,16 @@ def read(key: str) -> tuple[dict[str, Any], bytes] | None:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # the least recently used entries go first
-    details, _, code = content.partition(b"\n")
-    return json.loads(details), code
+    stream = io.BytesIO(content)
+    details, sizes = json.loads(stream.readline())
+    return details, [stream.read(size) for size in sizes]
 
 
-def write(key: str, details: dict[str, Any], code: bytes) -> None:
+def write(key: str, details: dict[str, Any], objects: list[bytes]) -> None:
     """Store an entry, if the folder allows. Other processes see all of it or none."""
     if (place := folder()) is None:
         return
-    content = json.dumps(details).encode() + b"\n" + code
+    content = b"".join([json.dumps([details, list(map(len, objects))]).encode(), b"\n", *objects])
     partial = os.path.join(place, f"{key}.{os.getpid()}.{threading.get_ident()}{_SUFFIX}")
     limit = settings.jax_compilation_cache_max_size
     with contextlib.suppress(OSError):

@@ -15,10 +15,12 @@ from cotan._core.trace import eval_trace, set_current_trace
 # for those; exact ones are also compiled at smaller sizes, once they have been seen often enough to pay for it.
 _ALWAYS, _REPEATED, _REPETITIONS = 1 << 20, 1 << 16, 16
 _EXACT = frozenset(
-    "add add_any sub mul div neg abs max min sqrt square eq ne lt le gt ge and or xor not select_n convert_element_type "
-    "broadcast_in_dim transpose pad concatenate gather reduce_max reduce_min".split()
+    "add add_any sub mul div neg abs max min sqrt square eq ne lt le gt ge and or xor not select_n "
+    "convert_element_type broadcast_in_dim transpose pad concatenate gather reduce_max reduce_min".split()
 )
-_INEXACT = frozenset("reduce_sum dot_general conv_general_dilated scatter-add cumsum".split())
+_INEXACT = frozenset(
+    "reduce_sum dot_general conv_general_dilated scatter-add cumsum reduce_window_sum select_and_scatter_add".split()
+)
 _KEPT = 1024
 _seen: dict[Any, Any] = {}  # a count, and then a jaxpr
 

@@ -49,6 +49,9 @@ def limits(dtype: str) -> tuple[Any, Any]:
     return (0, span - 1) if dtype[0] == "u" else (-span // 2, span // 2 - 1)
 
 
+LIMITS = {dtype: limits(dtype) for dtype in BYTES}
+
+
 def identity(combine: str, dtype: str) -> int:
     """The bits that a reduction starts from."""
     lowest, highest = limits(dtype)

@@ -149,7 +149,7 @@ class Fusion:
             return True
         if _is_free(node) or reach not in (_SHARED, _REPEATED):
             return False
-        if node.size <= SMALL:
+        if node.size <= SMALL or node.op == "pad":
             return True
         inputs = sum(leaf.nbytes for leaf in reads)
         if 8 * inputs <= node.nbytes:

@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from cotan._compiler import elements
+from cotan._compiler import elements, ranges
 from cotan._compiler import index as ix
 from cotan._core.typing import Shape
 
@@ -44,12 +44,13 @@ class Control(NamedTuple):
 
 
 class Node:
-    __slots__ = ("op", "args", "shape", "size", "dtype", "attr", "block", "id")
+    __slots__ = ("op", "args", "shape", "size", "dtype", "attr", "block", "id", "span")
 
     def __init__(self, op: str, args: tuple["Node", ...], shape: Shape, dtype: str, attr: Any, block: "Block") -> None:
         self.op, self.args, self.shape, self.dtype, self.attr, self.block = op, args, shape, dtype, attr, block
         self.size = math.prod(shape)
         self.id = 0
+        self.span: Any = elements.LIMITS[dtype]  # see `ranges.py`; narrowed only for scalar integers and constants
 
     @property
     def nbytes(self) -> int:
@@ -135,6 +136,8 @@ class Graph:
                 if arg.block.depth > block.depth:
                     block = arg.block
             node.block = block
+            if dtype[0] != "f" and (not shape or op == "const"):
+                node.span = ranges.span_of(op, [arg.span for arg in args], dtype, attr)
         return node
 
     def enter(self, is_loop: bool) -> Block:
@@ -169,6 +172,9 @@ class Graph:
         layout, starts = _normalised(shape, layout, starts)
         while x.op == "view" and not has_array_starts(x) and (composed := _compose(x, shape, layout)) is not None:
             layout, starts, x = composed, (*starts, *x.args[1:]), x.args[0]
+        if x.op == "update" and x.size <= 16 and math.prod(shape) == 1 and not starts:
+            if (piece := _piece_at(x, layout.offset)) is not None:
+                return self.reshape(piece, shape)
         if shape == x.shape and layout == _normalised(shape, Layout(ix.row_major(shape)), ())[0]:
             return x
         return self.node("view", (x, *starts), shape, x.dtype, layout)
@@ -210,9 +216,18 @@ class Graph:
     def apply(self, op: str, *args: Node, dtype: str | None = None, attr: Any = None) -> Node:
         """An elementwise operation on scalars and arrays of one rank, whose axes of size 1 broadcast."""
         dtype = dtype or ("bool" if op in COMPARISONS else args[-1].dtype)
+        # One value is a scalar whatever its rank, so that it has a span and is shared with its equals.
+        if all(x.size == 1 for x in args) and (rank := max(len(x.shape) for x in args)):
+            return self.reshape(
+                self.apply(op, *[self.reshape(x, ()) for x in args], dtype=dtype, attr=attr), (1,) * rank
+            )
         shapes = {x.shape for x in args if x.shape}
         if not shapes:
-            return _shortcut(op, args) or self.node(op, args, (), dtype, attr)
+            if op in COMPARISONS and args[0].dtype[0] != "f":
+                if (settled := ranges.compare(op, args[0].span, args[1].span)) is not None:
+                    return self.const(settled, "bool")
+            node = _shortcut(op, args) or self.node(op, args, (), dtype, attr)
+            return self.const(node.span[0], dtype) if node.span[0] == node.span[1] else node
         shape = tuple(0 if 0 in sizes else max(sizes) for sizes in zip(*shapes)) if len(shapes) > 1 else shapes.pop()
         args = tuple(x if x.shape in (shape, ()) else self.broadcast(x, shape) for x in args)
         if (same := _shortcut(op, args)) is not None:
@@ -259,6 +274,15 @@ def _shortcut(op: str, args: tuple[Node, ...]) -> Node | None:
             return args[0]
         if args[0].op == "const" and args[0].attr == neutral and op not in ("sub", "div"):
             return args[1]
+    return None
+
+
+def _piece_at(x: Node, position: int) -> Node | None:
+    """The single value that a concatenation has at a position, if it was made of single values."""
+    while x.op == "update" and x.attr.piece and x.args[1].size == 1:
+        if x.attr.layout.offset == position:
+            return x.args[1]
+        x = x.args[0].args[0]
     return None
 
 

@@ -122,6 +122,7 @@ class Product(NamedTuple):
     right_stride: int  # of k
     offsets: tuple[int, int]
     moving: bool  # whether two more offsets are given at run time
+    panel: int = 0  # if not 0, `right` is stored as [batch, column // panel, k, column % panel]
     adds: bool = False  # whether to add to what `out` holds
 
     @property

@@ -89,7 +89,8 @@ class _Body:
             if (op := self.ops[value]).name == "const":
                 parts.append((ix.constant(min(max(elements.from_bits(op.attr, op.dtype), 0), limit)), stride))
             else:
-                clamped = self.op("clamp", "i64", (value,), limit)
+                inside = not start.shape and start.span[0] >= 0 and start.span[1] <= limit
+                clamped = self.op("convert", "i64", (value,)) if inside else self.op("clamp", "i64", (value,), limit)
                 parts.append((ix.single(ix.Atom(ix.VALUE, clamped, 0, 0, limit)), stride))
         return ix.weighted_sum(parts) if starts else parts[0][0]
 

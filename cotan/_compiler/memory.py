@@ -22,7 +22,7 @@ def _place_small(steps: Sequence[Step]) -> None:
     inlined: dict[Buffer, None] = {}
     addressed: set[Buffer] = set()
     for step in all_steps(steps):
-        if isinstance(step, Call) and not step.kernel.extents:
+        if isinstance(step, Call) and step.is_inline:
             kernel, buffers = step.kernel, step.buffers
             inlined.update(dict.fromkeys(buffers))
             addressed.update(buffers[slot] for slot, position in kernel.accesses() if position.terms)
@@ -72,6 +72,7 @@ def buffers_of(step: Step) -> list[Buffer]:
     """A step's buffers in an order that is the same in every process, so that the plan is too."""
     if step.blocks():
         inner = [x for block in step.blocks() for nested in block for x in buffers_of(nested)]
+        inner += [x for swap in getattr(step, "swaps", ()) for x in swap.buffers]
         listed = [*inner, getattr(step, "test", None), getattr(step, "index", None)]
     elif isinstance(step, Tiles):
         listed = [*(x for call in step.calls for x in call.buffers), *step.partials.values()]

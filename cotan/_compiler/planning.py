@@ -9,11 +9,13 @@ from cotan._compiler.fusion import OPAQUE, SMALL, Fusion
 from cotan._compiler.graph import Block, Graph, Node, base, has_array_starts
 from cotan._compiler.memory import plan_memory
 from cotan._compiler.ordering import Ordering
-from cotan._compiler.schedule import MAX_TASKS, TASK_CYCLES, Machine, finer_cut, tile_product
+from cotan._compiler.product_tiles import tile_product
+from cotan._compiler.schedule import MAX_TASKS, TASK_CYCLES, Machine, finer_cut
 from cotan._compiler.steps import Buffer, Plan, Step
 from cotan._compiler.tiling import copy_step, scheduled, tile_steps
 
 _MAX_ROOTS, _MAX_COST = 10, 800  # of one kernel
+_SWAPPED = 256  # elements from which a loop's carry trades memory with its next value, rather than being copied
 
 
 class _Task:
@@ -55,6 +57,7 @@ class _BlockPlanner:
         self.ordering = Ordering(block, self.fusion)
         self.results = {base(result) for result in block.results}
         self.tasks: list[_Task] = []
+        self.swaps: list[steps.Call] = []
         self.last_read: dict[Buffer, int] = {}
         self.last_write: dict[Buffer, int] = {}
         self.first_write: dict[Buffer, int] = {}
@@ -113,7 +116,9 @@ class _BlockPlanner:
             return "opaque"
         size, cost = math.prod(lower.domain_of(node)), self.fusion.cost[node] + 1
         count = node.size if node.op == "reduce" else size
-        if size == 1 or (count <= SMALL and size * cost <= (160 if self.block.repeats else 24)):
+        if size == 1 or (
+            count <= SMALL and size <= SMALL * count and size * cost <= (160 if self.block.repeats else 24)
+        ):
             return "unrolled"
         return "scatter" if node.op == "update" and has_array_starts(node) else "loops"
 
@@ -168,6 +173,14 @@ class _BlockPlanner:
                 result.merged = homes[number]
             elif base(self.block.results[number]).op != "empty":
                 moves.append((result, homes[number]))
+        for source, home in list(moves) if self.block.is_loop and not self.block.owner.attr.independent else ():
+            is_own = source.block is self.block and not source.merged and results.count(source) == 1
+            if is_own and source.size > _SWAPPED and home not in results:
+                moves.remove((source, home))
+                source.block, source.carried = self.block.parent, True
+                swap = copy_step(source, home, self.planner.machine)
+                swap.schedule = swap.schedule._replace(row_axes=0)
+                self.swaps.append(swap)
         changing = {home for _, home in moves}
         saved = {x: Buffer(x.dtype, x.size, self.block) for x, _ in moves if x in changing}
         moves = [*saved.items(), *((saved.get(source, source), home) for source, home in moves)]
@@ -192,7 +205,7 @@ class _BlockPlanner:
             return scheduled(*lower.lower_unrolled(node, stored, resolved), machine)
         later = {x for x in task.writes if max(self.last_read.get(x, -1), self.last_write[x]) > position}
         roots = [(x, self.buffer(x) in later) for x in task.nodes]
-        call = scheduled(*lower.lower_loops(roots, stored, resolved, ()), machine)
+        call = scheduled(*lower.lower_loops(roots, stored, resolved, ()), machine, self.block.repeats)
         if (cut := finer_cut(call.kernel, call.schedule, call.cycles)) is not None:
             call = scheduled(
                 *lower.lower_loops(roots, stored, resolved, (cut, *ix.row_major(call.kernel.extents))), machine
@@ -227,16 +240,21 @@ class _Planner:
         for buffer in outputs:
             buffer.carried = True
         if node.op == "cond":
-            return steps.Branch(args[0], [self._nested(block, outputs) for block in node.attr.blocks], node.block.depth)
+            return steps.Branch(
+                args[0],
+                [self._nested(block, outputs).steps(list(outputs)) for block in node.attr.blocks],
+                node.block.depth,
+            )
         (block,), length = node.attr.blocks, node.attr.length
         counter = self.buffers[block.counter] = Buffer("i64", 1, block, "registers")
-        body = self._nested(block, outputs)
+        planner = self._nested(block, outputs)
+        body = planner.steps(list(outputs))
         tasks = _loop_tasks(body, length) if node.attr.independent else 1
-        return steps.Loop(body, counter, length, outputs[0] if length is None else None, tasks)
+        return steps.Loop(body, counter, length, outputs[0] if length is None else None, tasks, planner.swaps)
 
-    def _nested(self, block: Block, carries: list[Buffer]) -> list[Step]:
+    def _nested(self, block: Block, carries: list[Buffer]) -> _BlockPlanner:
         self.buffers.update(zip(block.params, carries, strict=True))
-        return _BlockPlanner(self, block).steps(list(carries))
+        return _BlockPlanner(self, block)
 
 
 def _loop_tasks(body: list[Step], length: int) -> int:

@@ -1,4 +1,4 @@
-"""How a kernel's loops are ordered and vectorised, and how a product is tiled, for a given size of machine."""
+"""How a kernel's loops are ordered and vectorised, for a given size of machine."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cotan._compiler import elements
 from cotan._compiler import index as ix
-from cotan._compiler.kernel import Kernel, Product, Write, cost_of, index_dependencies, stride_along
+from cotan._compiler.kernel import Kernel, Op, Write, cost_of, index_dependencies, stride_along
 
 SHUFFLED = 8  # the largest stride that is read or written with whole vectors and shuffles
 TASK_CYCLES = 6000  # the least work that is worth handing to another thread
@@ -62,6 +62,15 @@ def is_transposed(write: Write, schedule: Schedule, masks: list[int]) -> bool:
     return across is not None and abs(across) > 4 and stride_along(write.position, schedule.order[-1], masks) == 1
 
 
+def can_repack(kernel: Kernel, load: Op) -> bool:
+    """Whether a load repeats so often that copying its elements into another layout first would cost little."""
+    slot, position = load.attr
+    if load.args or any(atom.kind != ix.AXIS for atom, _ in position.terms):
+        return False
+    distinct, total = math.prod(atom.high + 1 for atom, _ in position.terms), math.prod(kernel.extents)
+    return total >= max(16 * distinct, 4096) and distinct <= 2 * kernel.slots[slot][1]
+
+
 def _natural_lanes(kernel: Kernel, machine: Machine) -> int:
     ops = [inner for op in kernel.ops for inner in (op.attr.ops if op.name == "routine" else (op,))]
     sizes = {elements.BYTES[op.dtype] for op in ops if op.name not in ("clamp", "const")}
@@ -90,7 +99,8 @@ def _cycles(kernel: Kernel, schedule: Schedule, masks: list[int]) -> float:
 
     total = sum(trips) / 2
     for op, mask in zip(kernel.ops, masks):
-        total += runs(mask) * (access(*op.attr) if op.name == "load" else cost_of(op.name, op.attr)) / 2
+        cost = access(*op.attr) if op.name == "load" else cost_of(op.name, op.attr)
+        total += runs(mask) * (min(cost, 1.5) if op.name == "load" and can_repack(kernel, op) else cost) / 2
     for write in kernel.writes:
         depth = register_depth(write, order, 0, masks)
         stride = 1 if vector is None else stride_along(write.position, vector, masks)
@@ -163,8 +173,8 @@ def _row_axes(kernel: Kernel, order: tuple[int, ...], vector: int | None, masks:
 
 
 @functools.lru_cache(maxsize=1024)
-def schedule_kernel(kernel: Kernel, machine: Machine) -> tuple[Schedule, float]:
-    """The cheapest schedule, and its cost in cycles."""
+def schedule_kernel(kernel: Kernel, machine: Machine, repeats: bool = False) -> tuple[Schedule, float]:
+    """The cheapest schedule, and its cost in cycles. A kernel that `repeats` is worth more code."""
     body = sum(cost_of(op.name, op.attr) for op in kernel.ops)
     if not kernel.extents:
         return Schedule(), body / 2
@@ -178,9 +188,13 @@ def schedule_kernel(kernel: Kernel, machine: Machine) -> tuple[Schedule, float]:
     if best.vector is not None and not any(is_transposed(write, best, masks) for write in kernel.writes):
         # Wider vectors are several registers, whose chains of dependent operations overlap.
         chained = sum(register_depth(write, best.order, 0, masks) < len(best.order) for write in kernel.writes)
-        factor = 4 if 0 < chained <= 3 and body <= 12 else 2 if (chained or body > 12) and body < 200 else 1
         extent = kernel.extents[best.vector]
-        while factor > 1 and (cycles < 500 * body or (extent % (factor * natural) and extent < 8 * factor * natural)):
+        factor = 4 if body <= 12 and (0 < chained <= 3 or extent == 4 * natural) else 2 if body < 200 else 1
+        if repeats and len(kernel.extents) == 1 and extent in (natural, 2 * natural, 4 * natural) and body < 100:
+            return best._replace(lanes=extent), cycles  # one step, which is inlined
+        while factor > 1 and (
+            cycles < (10 if repeats else 500) * body or (extent % (factor * natural) and extent < 8 * factor * natural)
+        ):
             factor //= 2
         best = best._replace(lanes=best.lanes * factor)
     traffic = sum(min(size, math.prod(kernel.extents)) * elements.BYTES[dtype] for dtype, size in kernel.slots)
@@ -197,47 +211,3 @@ def finer_cut(kernel: Kernel, schedule: Schedule, cycles: float) -> int | None:
     if not divisors:
         return None
     return max(divisors, key=lambda n: math.gcd(n, 64)) * ix.row_major(kernel.extents)[axis]
-
-
-class ProductTiles(NamedTuple):
-    """A product is cut into panels of `width` columns and chunks of `chunk` rows; each task takes some of those.
-
-    The register tile is `height` by `width`, and runs over `depth` terms at a time. With `packs`, those terms of the
-    panel are first copied next to each other.
-    """
-
-    height: int
-    width: int
-    depth: int
-    chunk: int
-    packs: bool
-    tasks: int
-    scratch: int
-    cycles: float
-
-
-def tile_product(product: Product, machine: Machine) -> ProductTiles:
-    batches, rows, columns, terms = product.sizes
-    itemsize = elements.BYTES[product.dtype]
-    lanes = machine.vector_bytes // itemsize
-    vectors = -(-columns // lanes)
-    panels = -(-vectors // (machine.registers // 8))
-    across = -(-vectors // panels)
-    tallest = min(8, (machine.registers - across - 1) // across)
-    # Short tiles waste loads, and tall ones waste the rows past the end.
-    height = min(
-        range(min(tallest, rows), 1, -1), key=lambda n: -(-rows // n) * (max(n * across, 8) + 0.5 * (n + across))
-    )
-    blocks = -(-terms // (4096 // itemsize))
-    depth = -(-terms // blocks)
-    cycles = batches * rows * vectors * (terms + 8) / 2
-    wanted = min(int(cycles // (2 * TASK_CYCLES)), 4 * machine.threads) if machine.threads > 1 else 1
-    chunks = max(1, min(-(-wanted // (batches * panels)), rows // (4 * height)))
-    # The rows of a chunk are read again for each panel, so they should stay in the cache.
-    chunk = height * -(-rows // (chunks * height))
-    units = batches * panels * -(-rows // chunk)
-    scattered = product.right_stride > across * lanes and depth * product.right_stride * itemsize > 1 << 15
-    packs = scattered and chunk >= 8 * height
-    scratch = 8 * (depth + 16) // 64 * 64 + 64 + packs * depth * across * machine.vector_bytes
-    tasks = max(1, min(units, int(cycles // (2 * TASK_CYCLES)), MAX_TASKS)) if machine.threads > 1 else 1
-    return ProductTiles(height, across * lanes, depth, chunk, packs, tasks, scratch, cycles)

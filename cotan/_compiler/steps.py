@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from cotan._compiler import elements
 from cotan._compiler.kernel import Kernel, Product
-from cotan._compiler.schedule import ProductTiles, Schedule
+from cotan._compiler.product_tiles import ProductTiles
+from cotan._compiler.schedule import Schedule
 
 
 class Buffer:
@@ -45,12 +46,13 @@ class Step:
 
 
 class Call(Step):
-    """One kernel on its buffers. A kernel with no loops is inlined."""
+    """One kernel on its buffers. A kernel that needs no loop is inlined."""
 
     def __init__(self, kernel: Kernel, buffers: list[Buffer], schedule: Schedule, cycles: float) -> None:
         self.kernel, self.buffers, self.schedule, self.cycles = kernel, buffers, schedule, cycles
         self.reads = {buffers[op.attr[0]] for op in kernel.ops if op.name == "load"}
         self.writes = {buffers[write.slot] for write in kernel.writes}
+        self.is_inline = kernel.extents in ((), (schedule.lanes,)) and not schedule.row_axes
 
 
 class Tiles(Step):
@@ -89,11 +91,19 @@ class Nested(Step):
 
 
 class Loop(Nested):
-    """Runs `body` `length` times, or while `test` is true. `tasks` above 1 shares out independent steps."""
+    """Runs `body` `length` times, or while `test` is true. `tasks` above 1 shares out independent steps.
 
-    def __init__(self, body: list[Step], counter: Buffer, length: int | None, test: Buffer | None, tasks: int) -> None:
+    Each of `swaps` would copy a result to its carry at the end of a step. The two trade memory instead, and the copy is
+    made only after the loop, if the last value is then in the wrong place.
+    """
+
+    def __init__(
+        self, body: list[Step], counter: Buffer, length: int | None, test: Buffer | None, tasks: int, swaps: list[Call]
+    ) -> None:
+        self.swaps = swaps
         self.body, self.counter, self.length, self.test, self.tasks = body, counter, length, test, tasks
         self._gather_accesses(counter.block.depth - 1, test)
+        self.writes.update(buffer for swap in swaps for buffer in swap.buffers)
         self.step_cycles, self.parallel = self.cycles, tasks > 1
         self.cycles *= 100 if length is None else length
 

@@ -10,6 +10,7 @@ from cotan._compiler import elements
 from cotan._compiler import index as ix
 from cotan._compiler.graph import Block
 from cotan._compiler.kernel import Kernel, Op, Write
+from cotan._compiler.repacking import with_repacking
 from cotan._compiler.schedule import MAX_TASKS, TASK_CYCLES, Machine, is_complete, needs_partials, schedule_kernel
 from cotan._compiler.steps import Buffer, Call, Step, Tiles
 
@@ -18,8 +19,8 @@ _LARGEST_TILE = 512 << 10
 _TERMS_PER_TASK = 2048  # in a sum over rows, which is added up in order within a task
 
 
-def scheduled(kernel: Kernel, buffers: list[Buffer], machine: Machine) -> Call:
-    return Call(kernel, buffers, *schedule_kernel(kernel, machine))
+def scheduled(kernel: Kernel, buffers: list[Buffer], machine: Machine, repeats: bool = False) -> Call:
+    return Call(kernel, buffers, *schedule_kernel(kernel, machine, repeats))
 
 
 def copy_step(source: Buffer, target: Buffer, machine: Machine) -> Call:
@@ -27,7 +28,12 @@ def copy_step(source: Buffer, target: Buffer, machine: Machine) -> Call:
     positions = [ix.constant(n) for n in range(size)] if size <= 16 else [ix.loop_position([size])]
     ops = tuple(Op("load", dtype, (), (0, position)) for position in positions)
     writes = tuple(Write(1, position, n) for n, position in enumerate(positions))
-    return scheduled(Kernel((size,) * (size > 16), ops, writes, ((dtype, size),) * 2), [source, target], machine)
+    return scheduled(
+        Kernel((size,) * (size > 16), ops, writes, ((dtype, size),) * 2),
+        [source, target],
+        machine,
+        target.block.repeats or source.block.repeats,
+    )
 
 
 def _fill(target: Buffer, combine: str, machine: Machine) -> Call:
@@ -165,9 +171,11 @@ def tile_steps(steps: Sequence[Step], block: Block, machine: Machine) -> list[St
     placed: list[Step | _Group] = []
     last_read: dict[Buffer, int] = {}
     last_write: dict[Buffer, int] = {}
-    for step in steps:
+    for step in (
+        x for given in steps for x in (with_repacking(given, block, machine) if isinstance(given, Call) else [given])
+    ):
         position = len(placed)
-        if isinstance(step, Call) and step.kernel.extents:
+        if isinstance(step, Call) and not step.is_inline:
             group = _Group(step)
             earliest = max(
                 [last_write.get(x, -1) for x in step.reads | step.writes] + [last_read.get(x, -1) for x in step.writes]

@@ -13,6 +13,8 @@ from cotan._core.config import settings
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, Shape
 
+_ALIGNED = 16 << 10  # bytes from which a copy starts on a cache line, so that no vector load straddles two
+
 
 class Array:
     """An immutable n-dimensional array, concrete or traced. `cotan.numpy` adds its methods and operators."""
@@ -76,6 +78,8 @@ def check_scalar(x: Array, conversion: str) -> None:
 
 
 def check_truth(x: Array) -> None:
+    if x.aval.kind == "x":
+        raise TypeError(with_user_line(f"An array of dtype {x.dtype} has no truth value."))
     if x.aval.size != 1:
         what = "an empty array" if x.aval.size == 0 else "an array with more than one element"
         raise ValueError(with_user_line(f"The truth value of {what} is ambiguous. Use a.any() or a.all()"))
@@ -255,7 +259,12 @@ def to_array(x: ArrayLike) -> Any:
     if type(x) is int or type(x) is float:
         return scalar(x, aval)
     with np.errstate(all="ignore"):
-        return ArrayImpl(aval, np.array(x, aval.storage, order="C"))
+        if aval.nbytes < _ALIGNED:
+            return ArrayImpl(aval, np.array(x, aval.storage, order="C"))
+        memory = np.empty(aval.nbytes + 64, np.uint8)
+        value = np.ndarray(aval.shape, aval.storage, memory, -memory.ctypes.data % 64)
+        np.copyto(value, x, "unsafe")
+        return ArrayImpl(aval, value)
 
 
 def scalar(value: Any, aval: ShapedArray) -> ArrayImpl:

@@ -27,6 +27,7 @@ from cotan.lax._opaque import Foreign
 
 _HOLDS_GIL = 20_000  # cycles up to which releasing the GIL would cost too much
 _KEPT_PROGRAMS = 512
+_COMPILING_THREADS = 8
 _BYTE = np.dtype(np.uint8)
 
 
@@ -44,11 +45,7 @@ class Details(NamedTuple):
 
 
 _loaded: collections.OrderedDict[str, tuple[Details, Any]] = collections.OrderedDict()
-
-
-@functools.cache
-def _helper(name: str, target: Target) -> Any:
-    return linker.link(linker.shared_object(name, target, lambda: helpers.helper_text(name)), target, {}, [name])
+_helpers: dict[tuple[str, Target], tuple[bytes, Any]] = {}  # the code of each, and its library
 
 
 def _debugging(stage: str) -> bool:
@@ -61,7 +58,8 @@ class Lowering:
     def __init__(self, jaxpr: ClosedJaxpr, donated: Sequence[int] = ()) -> None:
         self.jaxpr, self.donated, self.times = jaxpr, tuple(donated), dict[str, float]()
         self.target, self.threads = target_for(settings.cotan_cpu_target), thread_count()
-        self.graph: Graph = self._timed("translate", translate, jaxpr)
+        self.machine = Machine(self.target.vector_bytes, self.target.registers, self.threads)
+        self.graph: Graph = self._timed("translate", translate, jaxpr, self.machine)
         self.nodes: list[Node] = self._timed("simplify", simplify, self.graph)
         self.constants = [node.attr for node in self.nodes if node.op == "data"]
 
@@ -73,14 +71,13 @@ class Lowering:
 
     @functools.cached_property
     def plan(self) -> steps.Plan:
-        machine = Machine(self.target.vector_bytes, self.target.registers, self.threads)
-        return self._timed("plan", make_plan, self.nodes, self.graph, machine, self.donated)
+        return self._timed("plan", make_plan, self.nodes, self.graph, self.machine, self.donated)
 
     @functools.cached_property
     def module(self) -> Any:
         return self._timed("emit", emit_program, self.plan, len(self.jaxpr.invars), len(self.constants), self.target)
 
-    def _compile(self) -> tuple[dict[str, Any], bytes]:
+    def _compile(self) -> tuple[dict[str, Any], list[bytes]]:
         plan, module = self.plan, self.module
         loops = [step for step in steps.all_steps(plan.steps) if isinstance(step, steps.Loop)]
         details = Details(
@@ -93,14 +90,21 @@ class Lowering:
             helpers=module.helpers,
             foreign=module.foreign,
         )
-        return details._asdict(), self._timed(
-            "llvm", linker.compile_text, module.text, self.target, module.has_variables
-        )
+        new = [name for name in module.helpers if (name, self.target) not in _helpers]
+        texts = [*map(helpers.helper_text, new), *module.texts(min(self.threads, _COMPILING_THREADS))]
+        objects = self._timed("llvm", linker.compile_texts, texts, self.target, min(self.threads, _COMPILING_THREADS))
+        made = dict(zip(new, objects))
+        # An entry on disk is whole: it has its helpers too.
+        shared = [made.get(name) or _helpers[name, self.target][0] for name in module.helpers]
+        return details._asdict(), shared + objects[len(new) :]
 
-    def _link(self, details: Details, code: bytes) -> Any:
-        imports = runtime().symbols | {name: _helper(name, self.target)[name] for name in details.helpers}
-        imports |= {f"foreign{n}": Foreign(*function).address() for n, function in enumerate(details.foreign)}
-        return linker.link(code, self.target, imports, ["entry"])
+    def _link(self, details: Details, objects: list[bytes]) -> Any:
+        imports = {f"foreign{n}": Foreign(*function).address() for n, function in enumerate(details.foreign)}
+        for name, code in zip(details.helpers, objects):
+            if (name, self.target) not in _helpers:
+                _helpers[name, self.target] = code, linker.link([code], self.target, {}, [name])
+            imports[name] = _helpers[name, self.target][1][name]
+        return linker.link(objects[len(details.helpers) :], self.target, runtime().symbols | imports, ["entry"])
 
     def load(self) -> tuple[Details, Any]:
         """The program's code, from memory or disk if an equal graph has been compiled before."""
@@ -110,7 +114,7 @@ class Lowering:
         if _debugging("kernels"):
             listing.report("kernels", listing.plan_text(self.plan))
         if _debugging("llvm"):
-            listing.report("llvm", self.module.text)
+            listing.report("llvm", self.module.texts()[0])
         key = linker.cache_key(self.target, f"{self.threads} {self.donated} {text}")
         with linker.lock:
             if key not in _loaded:

@@ -15,12 +15,12 @@ def _libm(function: str) -> tuple[Function, str]:
 def _transpose(bits: str, size: str) -> tuple[Function, str]:
     """Store the transpose of a square tile, or its first rows and columns."""
     f, scalar, lanes = Function(), f"i{bits}", int(size)
-    kind, half = vector_of(scalar, lanes), lanes // 2
+    kind = vector_of(scalar, lanes)
     rows = [f.load(scalar, lanes, f.offset("%tile", n * lanes, scalar)) for n in range(lanes)]
-    # Interleaving each row with the one half a tile away, once for each bit of the size, transposes the tile.
-    zips = [[start + n // 2 + lanes * (n % 2) for n in range(lanes)] for start in (0, half)]
-    for _ in range(lanes.bit_length() - 1):
-        rows = [f.shuffle(kind, rows[n], rows[n + half], picks) for n in range(half) for picks in zips]
+    # Each stage swaps one bit of the row's number with the same bit of the column's.
+    for bit in (1 << n for n in range(lanes.bit_length() - 1)):
+        picks = [[shift + n + (lanes - bit if n & bit else 0) for n in range(lanes)] for shift in (0, bit)]
+        rows = [f.shuffle(kind, rows[n & ~bit], rows[n | bit], picks[bool(n & bit)]) for n in range(lanes)]
     with f.when(f(f"icmp eq i64 {f.add('%rows', '%columns')}, {2 * lanes}")):
         for n, row in enumerate(rows):
             f.store(row, scalar, lanes, f.offset("%target", f.mul("%stride", n), scalar))
@@ -35,52 +35,81 @@ def _transpose(bits: str, size: str) -> tuple[Function, str]:
     return f, "ptr %tile, ptr %target, i64 %stride, i64 %rows, i64 %columns"
 
 
-def _product(dtype: str, height: str, vectors: str, size: str, edge: str) -> tuple[Function, str]:
-    """One register tile of a product: `out[i, j] (+)= sum over k of left[i][offsets[k]] * right[k * stride + j]`.
+def _pack(bits: str, size: str) -> tuple[Function, str]:
+    """Copy a block of a matrix into panels of a fixed width, each of which is then read in order."""
+    f, scalar, width = Function(), f"i{bits}", int(size)
+    rest = f(f"urem i64 %columns, {width}")
+    whole, mask = f(f"sub i64 %columns, {rest}"), f.first_lanes(rest, width)
+    with f.loop(0, "%depth") as k:
+        row = f.offset("%source", f(f"mul i64 {k.value}, %stride"), scalar)
+        ahead = f.offset(row, f.mul("%stride", 8), scalar)
 
-    Only the first `%rows` rows are stored. With an edge, the last vector has only `%columns` lanes.
+        def copy(column: str, lanes: str | None) -> None:
+            f.prefetch(f.offset(ahead, column, scalar))
+            target = f.offset("%panels", f.add(f(f"mul i64 {column}, %depth"), f.mul(k.value, width)), scalar)
+            f.store(f.load(scalar, width, f.offset(row, column, scalar), lanes), scalar, width, target)
+
+        with f.when(f(f"icmp ne i64 {whole}, 0")), f.loop(0, whole, width) as column:
+            copy(column.value, None)
+        with f.when(f(f"icmp ne i64 {rest}, 0")):
+            copy(whole, mask)
+    return f, "ptr %source, i64 %stride, i64 %depth, i64 %columns, ptr %panels"
+
+
+def _product(dtype: str, height: str, vectors: str, size: str, edge: str) -> tuple[Function, str]:
+    """A row of register tiles: `out[i, j] (+)= sum over k of left[i][offsets[k]] * right[k * stride + j]`.
+
+    The tiles are `%panel_stride` apart in `right`. Only the first `%rows` rows are stored. With an edge, the last
+    vector has only `%lanes` lanes.
     """
     f, scalar, lanes, across = Function(), TYPES[dtype], int(size), int(vectors)
     kind, floating = vector_of(scalar, lanes), dtype[0] == "f"
-    masks = [None] * (across - 1) + [f.first_lanes("%columns", lanes) if edge == "edge" else None]
+    masks = [None] * (across - 1) + [f.first_lanes("%lanes", lanes) if edge == "edge" else None]
     starts = [f(f"load ptr, ptr {f.offset('%left', n, 'ptr')}") for n in range(int(height))]
-    with f.loop(0, "%depth", 1, [("ptr", "%right"), *[(kind, "zeroinitializer")] * (len(starts) * across)]) as k:
-        right, *totals = k.carried
-        offset = f(f"load i64, ptr {f.offset('%offsets', k.value, 'i64')}")
-        columns = [f.load(scalar, lanes, f.offset(right, n * lanes, scalar), mask) for n, mask in enumerate(masks)]
-        for i, start in enumerate(starts):
-            factor = f.splat(f.load(scalar, 1, f.offset(start, offset, scalar)), scalar, lanes)
-            for n, column in enumerate(columns, i * across):
-                if floating:
-                    totals[n] = f(f"call {kind} @llvm.fmuladd({kind} {factor}, {kind} {column}, {kind} {totals[n]})")
-                else:
-                    totals[n] = f(f"add {kind} {totals[n]}, {f(f'mul {kind} {factor}, {column}')}")
-        k.carried = [f.offset(right, "%stride", scalar), *totals]
+    tile = f.alloca(kind, len(starts) * across, 64)
+    with f.loop(0, "%panels") as panel:
+        out = f.offset("%out", f.mul(panel.value, across), kind)
+        for i in range(len(starts)):
+            f.prefetch(f.offset(f.offset(out, f.mul("%out_stride", i), scalar), across * lanes - 1, scalar))
+        first = f.offset("%right", f(f"mul i64 {panel.value}, %panel_stride"), scalar)
+        with f.loop(0, "%depth", 1, [("ptr", first), *[(kind, "zeroinitializer")] * (len(starts) * across)]) as k:
+            right, *totals = k.carried
+            offset = f(f"load i64, ptr {f.offset('%offsets', k.value, 'i64')}")
+            columns = [f.load(scalar, lanes, f.offset(right, n, kind), mask) for n, mask in enumerate(masks)]
+            for i, start in enumerate(starts):
+                factor = f.splat(f.load(scalar, 1, f.offset(start, offset, scalar)), scalar, lanes)
+                for n, column in enumerate(columns, i * across):
+                    if floating:
+                        totals[n] = f(
+                            f"call {kind} @llvm.fmuladd({kind} {factor}, {kind} {column}, {kind} {totals[n]})"
+                        )
+                    else:
+                        totals[n] = f(f"add {kind} {totals[n]}, {f(f'mul {kind} {factor}, {column}')}")
+            k.carried = [f.offset(right, "%stride", scalar), *totals]
 
-    # The tile is stored through memory, in a loop: that costs a few cycles, and halves the time to compile.
-    tile = f.alloca(kind, len(totals), 64)
-    for n, total in enumerate(totals):
-        f.store(total, scalar, lanes, f.offset(tile, n, kind))
-    with f.loop(0, "%rows") as row:
-        source, target = (
-            f.offset(tile, f.mul(row.value, across), kind),
-            f.offset("%out", f(f"mul i64 {row.value}, %out_stride"), scalar),
-        )
-        places = [f.offset(target, n, kind) for n in range(across)]
-        with f.when("%adds", [(kind, f.load(scalar, lanes, f.offset(source, n, kind))) for n in range(across)]) as sums:
-            olds = [f.load(scalar, lanes, place, mask) for place, mask in zip(places, masks)]
-            sums[:] = [f(f"{'fadd' if floating else 'add'} {kind} {old}, {new}") for old, new in zip(olds, sums)]
-        for value, place, mask in zip(sums, places, masks):
-            f.store(value, scalar, lanes, place, mask)
-    parameters = "ptr %left, ptr %offsets, i64 %depth, ptr %right, i64 %stride, ptr %out, i64 %out_stride"
-    return f, parameters + ", i64 %rows, i64 %columns, i1 %adds"
+        # The tile is stored through memory, in a loop: that costs a few cycles, and halves the time to compile.
+        for n, total in enumerate(totals):
+            f.store(total, scalar, lanes, f.offset(tile, n, kind))
+        with f.loop(0, "%rows") as row:
+            source = f.offset(tile, f.mul(row.value, across), kind)
+            target = f.offset(out, f(f"mul i64 {row.value}, %out_stride"), scalar)
+            places = [f.offset(target, n, kind) for n in range(across)]
+            computed = [(kind, f.load(scalar, lanes, f.offset(source, n, kind))) for n in range(across)]
+            with f.when("%adds", computed) as sums:
+                olds = [f.load(scalar, lanes, place, mask) for place, mask in zip(places, masks)]
+                sums[:] = [f(f"{'fadd' if floating else 'add'} {kind} {old}, {new}") for old, new in zip(olds, sums)]
+            for value, place, mask in zip(sums, places, masks):
+                f.store(value, scalar, lanes, place, mask)
+    parameters = "ptr %left, ptr %offsets, i64 %depth, ptr %right, i64 %stride, i64 %panels, i64 %panel_stride"
+    return f, parameters + ", ptr %out, i64 %out_stride, i64 %rows, i64 %lanes, i1 %adds"
 
 
-_MAKERS = {"libm": _libm, "transpose": _transpose, "product": _product}
+_MAKERS = {"libm": _libm, "transpose": _transpose, "pack": _pack, "product": _product}
 SIGNATURES = {
     "libm": "ptr, i64",
     "transpose": "ptr, ptr, i64, i64, i64",
-    "product": "ptr, ptr, i64, ptr, i64, ptr, i64, i64, i64, i1",
+    "pack": "ptr, i64, i64, i64, ptr",
+    "product": "ptr, ptr, i64, ptr, i64, i64, i64, ptr, i64, i64, i64, i1",
 }
 
 

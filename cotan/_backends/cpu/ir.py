@@ -9,6 +9,7 @@ from cotan._compiler import elements
 TYPES = {name: f"i{8 * size}" for name, size in elements.BYTES.items()} | {"f32": "float", "f64": "double"}
 MEMORY_TYPES = dict(TYPES)
 TYPES["bool"] = "i1"
+VARIABLES = "; has variables"  # marks a function whose stack variables should become registers
 
 
 def vector_of(scalar: str, lanes: int) -> str:
@@ -42,6 +43,7 @@ class Function:
         self.allocas: list[str] = []
         self.block = "entry"
         self.cache: dict[object, str] = {}  # of values that dominate the current position
+        self.is_hot = True  # if not, LLVM spends no time on making it fast
         self._count = 0
 
     def name(self) -> str:
@@ -129,6 +131,9 @@ class Function:
         else:
             self.do(f"call void @llvm.masked.store({kind} {value}, ptr align 1 {pointer}, <{lanes} x i1> {mask})")
 
+    def prefetch(self, pointer: str) -> None:
+        self.do(f"call void @llvm.prefetch(ptr {pointer}, i32 0, i32 3, i32 1)")
+
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """Code that what follows it may not rely on."""
@@ -178,5 +183,5 @@ class Function:
         return "\n".join(["entry:", *self.allocas, *self.lines, end])
 
 
-def define(name: str, parameters: str, body: str, result: str = "void") -> str:
-    return f"define {result} @{name}({parameters}) nounwind {{\n{body}\n}}\n"
+def define(name: str, parameters: str, body: str, is_hot: bool = True, result: str = "void") -> str:
+    return f"define {result} @{name}({parameters}) nounwind{'' if is_hot else ' noinline optnone'} {{\n{body}\n}}\n"

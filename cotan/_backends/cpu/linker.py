@@ -5,12 +5,13 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from cotan._backends import disk_cache
+from cotan._backends.cpu.ir import VARIABLES
 from cotan._backends.cpu.target import Target
 
 # Held across a fork, so that the child does not inherit LLVM in the middle of something.
@@ -20,7 +21,8 @@ _library_numbers = itertools.count()
 
 
 @functools.cache
-def _machine(target: Target, level: int) -> Any:
+def _machine(target: Target, level: int, thread: int = 0) -> Any:
+    """LLVM's description of the target. Each thread that compiles needs its own."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.Target.from_triple(target.triple).create_target_machine(
@@ -46,36 +48,61 @@ def _promote_variables(module: Any, machine: Any) -> None:
     passes.detach()
 
 
-def compile_text(text: str, target: Target, promote: bool = False, quick: bool = False) -> bytes:
-    """An object file. With `quick`, its speed matters less than the time to make it."""
+def _object_file(text: str, target: Target, machine: Any) -> bytes:
+    header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
+    with llvm.create_context() as context, llvm.parse_assembly(header + text, context) as module:
+        module.verify()  # LLVM may hang or abort on bad IR, whereas this raises
+        if VARIABLES in text:
+            _promote_variables(module, machine)
+        # `emit_object` would hold llvmlite's one lock. Modules in contexts of their own do not need it.
+        library = llvm.ffi.lib
+        with llvm.ffi.OutputString() as error:
+            if not (code := library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)):
+                raise RuntimeError(str(error))
+        try:
+            return ctypes.string_at(library.LLVMPY_GetBufferStart(code), library.LLVMPY_GetBufferSize(code))
+        finally:
+            library.LLVMPY_DisposeMemoryBuffer(code)
+
+
+def compile_texts(texts: Sequence[str], target: Target, threads: int = 1, quick: bool = False) -> list[bytes]:
+    """An object file for each module. With `quick`, their speed matters less than the time to make them."""
+    results: list[Any] = [None] * len(texts)
+    waiting = iter(sorted(range(len(texts)), key=lambda n: -len(texts[n])))
+
+    def work(machine: Any) -> None:
+        for n in waiting:
+            try:
+                results[n] = _object_file(texts[n], target, machine)
+            except Exception as error:
+                results[n] = error
+
     with lock:
-        machine = _machine(target, 0 if quick else 1)
-        header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
-        with llvm.create_context() as context, llvm.parse_assembly(header + text, context) as module:
-            module.verify()  # LLVM may hang or abort on bad IR, whereas this raises
-            if promote:
-                _promote_variables(module, machine)
-            return machine.emit_object(module)
+        machines = [_machine(target, 0 if quick else 1, n) for n in range(max(1, min(threads, len(texts))))]
+        others = [threading.Thread(target=work, args=(machine,)) for machine in machines[1:]]
+        for thread in others:
+            thread.start()
+        try:
+            work(machines[0])
+        finally:
+            for thread in others:
+                thread.join()
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results
 
 
 def cache_key(target: Target, description: str) -> str:
     return disk_cache.key_for(f"{target} {llvm.llvm_version_info} {description}")
 
 
-def shared_object(name: str, target: Target, text: Callable[[], str], quick: bool = False) -> bytes:
-    """The object file for a part of the runtime, from the disk cache if it is there."""
-    key = cache_key(target, name)
-    if (entry := disk_cache.read(key)) is not None:
-        return entry[1]
-    code = compile_text(text(), target, quick=quick)
-    disk_cache.write(key, {}, code)
-    return code
-
-
-def link(code: bytes, target: Target, imports: Mapping[str, int], exports: Sequence[str]) -> Any:
-    """Load an object file. The result gives each export's address by name, and the code lives as long as it does."""
+def link(objects: Sequence[bytes], target: Target, imports: Mapping[str, int], exports: Sequence[str]) -> Any:
+    """Load object files. The result gives each export's address by name, and the code lives as long as it does."""
     with lock:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
         for name, address in imports.items():
             builder.import_symbol(name, address)
         for name in exports:

@@ -40,6 +40,13 @@ class Operations:
         source, texts = args[-1].dtype, [self.spread(x, lanes) for x in args]
         if (method := getattr(self, "_" + name, None)) is not None:
             return Value(method(source, dtype, attr, *texts), dtype, lanes)
+        if name in ("div", "rem") and source[0] != "f" and args[1].text.isdigit():
+            if 0 < int(args[1].text) <= elements.limits(source)[1]:
+                return Value(
+                    self.f(f"{'s' if source[0] == 'i' else 'u'}{name} {self.kind(source)} {', '.join(texts)}"),
+                    dtype,
+                    lanes,
+                )
         emit = self._on_floats if source[0] == "f" else self._on_integers
         return Value(emit(name, source, *texts), dtype, lanes)
 
@@ -215,6 +222,12 @@ class Operations:
 
     def across_lanes(self, combine: str, x: Value) -> Value:
         """The reduction of one vector, as a tree."""
+        if x.dtype[0] != "f":
+            name = ("s" if x.dtype[0] == "i" else "u") * (combine in ("max", "min")) + combine
+            scalar = TYPES[x.dtype]
+            return Value(
+                self.f(f"call {scalar} @llvm.vector.reduce.{name}({vector_of(scalar, x.lanes)} {x.text})"), x.dtype
+            )
         while x.lanes > 1:
             kind, half = vector_of(TYPES[x.dtype], x.lanes), x.lanes // 2
             if half == 1:

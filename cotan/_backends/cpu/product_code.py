@@ -1,11 +1,13 @@
 """The loops of a tiled product, round the register tile that `helpers.py` makes."""
 
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from cotan._backends.cpu.ir import TYPES, Function
 from cotan._compiler import elements
 from cotan._compiler.kernel import Product
-from cotan._compiler.schedule import ProductTiles
+from cotan._compiler.product_tiles import LEFT_TILES, ProductTiles
 
 
 def _walk(f: Function, position: str, axes: Sequence[tuple[int, ...]], which: int = 1) -> str:
@@ -19,82 +21,108 @@ def _walk(f: Function, position: str, axes: Sequence[tuple[int, ...]], which: in
 class _Product:
     def __init__(self, f: Function, product: Product, tiles: ProductTiles, vector_bytes: int, helper: Callable) -> None:
         self.f, self.product, self.tiles, self.helper = f, product, tiles, helper
-        self.scalar, self.lanes = TYPES[product.dtype], vector_bytes // elements.BYTES[product.dtype]
-        self.batches, self.rows, self.columns, self.terms = product.sizes
-        self.panels, self.chunks = -(-self.columns // tiles.width), -(-self.rows // tiles.chunk)
-        self.packed = f.offset(
-            "%scratch", tiles.scratch - tiles.packs * tiles.depth * tiles.width * elements.BYTES[product.dtype]
-        )
+        self.scalar, self.itemsize = TYPES[product.dtype], elements.BYTES[product.dtype]
+        self.lanes = vector_bytes // self.itemsize
+        batches, self.rows, self.columns, self.terms = product.sizes
+        self.units = batches, -(-self.rows // tiles.chunk), -(-self.columns // tiles.block)
 
-    def _fill_offsets(self, first: str | int, depth: str | int) -> None:
+    def _count(self, start: str, total: int, most: int) -> str | int:
+        """How many of `total` things are in the part that begins at `start`."""
+        if total <= most or total % most == 0:
+            return min(total, most)
+        return self.f.least(self.f(f"sub i64 {total}, {start}"), most)
+
+    def _fill_offsets(self, axes: Sequence[tuple[int, int]], first: str | int, depth: str | int) -> None:
         f = self.f
         with f.loop(0, depth) as k:
-            f.store(
-                _walk(f, f.add(first, k.value), self.product.summed), "i64", 1, f.offset("%scratch", k.value, "i64")
-            )
+            f.store(_walk(f, f.add(first, k.value), axes), "i64", 1, f.offset("%scratch", k.value, "i64"))
 
-    def _pack(self, right: str, depth: str | int, present: str | int) -> None:
-        f, width = self.f, self.tiles.width
-        mask = None if present == width else f.first_lanes(present, width)
-        with f.loop(0, depth) as k:
-            row = f.load(
-                self.scalar, width, f.offset(right, f.mul(k.value, self.product.right_stride), self.scalar), mask
-            )
-            f.store(row, self.scalar, width, f.offset(self.packed, f.mul(k.value, width), self.scalar))
+    def _pack(self, source: str, stride: int, depth: str | int, columns: str | int, width: int, place: int) -> str:
+        name, packed = self.helper(f"pack_{8 * self.itemsize}_{width}"), self.f.offset("%scratch", place)
+        self.f.do(f"call void @{name}(ptr {source}, i64 {stride}, i64 {depth}, i64 {columns}, ptr {packed})")
+        return packed
 
-    def _register_tile(self, columns: int) -> str:
-        edge = "edge" if columns % self.lanes else "whole"
-        return "@" + self.helper(
-            f"product_{self.product.dtype}_{self.tiles.height}_{-(-columns // self.lanes)}_{self.lanes}_{edge}"
-        )
+    def _tile_row(self, starts: str, depth: Any, right: str, out: str, rows: Any, columns: Any, adds: str) -> None:
+        """The tiles of some rows, across one block of columns."""
+        f, tiles, lanes = self.f, self.tiles, self.lanes
+        stride, apart = self.product.right_stride, str(tiles.width)
+        if tiles.packs_right or self.product.panel:
+            stride, apart = tiles.width, f.mul(depth if tiles.packs_right else self.terms, tiles.width)
 
-    def _run_rows(
-        self, chunk: str, function: str, left: str, right: str, depth: str | int, out: str, adds: str
-    ) -> None:
-        f, tiles, scalar = self.f, self.tiles, self.scalar
-        starts, first = f.alloca("ptr", tiles.height), f.mul(chunk, tiles.chunk)
-        stride = tiles.width if tiles.packs else self.product.right_stride
-        with f.loop(first, f.least(f.add(first, tiles.chunk), self.rows), tiles.height) as row:
-            # Rows past the end repeat the last one, and are not stored.
-            with f.loop(0, tiles.height) as n:
-                offset = _walk(f, f.least(f.add(row.value, n.value), self.rows - 1), self.product.rows)
-                f.do(f"store ptr {f.offset(left, offset, scalar)}, ptr {f.offset(starts, n.value, 'ptr')}")
-            target = f.offset(out, f.mul(row.value, self.columns), scalar)
-            count = f.least(f(f"sub i64 {self.rows}, {row.value}"), tiles.height)
+        def run(width: int, first: str | int, panels: str | int) -> None:
+            edge = "edge" if width % lanes else "whole"
+            name = self.helper(f"product_{self.product.dtype}_{tiles.height}_{-(-width // lanes)}_{lanes}_{edge}")
+            source = f.offset(right, f(f"mul i64 {first}, {apart}"), self.scalar)
+            target = f.offset(out, f.mul(first, tiles.width), self.scalar)
             f.do(
-                f"call void {function}(ptr {starts}, ptr %scratch, i64 {depth}, ptr {right}, i64 {stride}, "
-                f"ptr {target}, i64 {self.columns}, i64 {count}, i64 {self.columns % self.lanes}, i1 {adds})"
+                f"call void @{name}(ptr {starts}, ptr %scratch, i64 {depth}, ptr {source}, i64 {stride}, i64 {panels}, "
+                f"i64 {apart}, ptr {target}, i64 {self.columns}, i64 {rows}, i64 {width % lanes}, i1 {adds})"
             )
+
+        whole = columns // tiles.width if isinstance(columns, int) else f(f"udiv i64 {columns}, {tiles.width}")
+        if self.columns >= tiles.width:
+            with f.when(f(f"icmp ne i64 {whole}, 0")):
+                run(tiles.width, 0, whole)
+        if self.columns % tiles.width:
+            with f.when(f(f"icmp ne i64 {f.mul(whole, tiles.width)}, {columns}")):
+                run(self.columns % tiles.width, whole, 1)
+
+    def _rows(self, chunk: str, left: str, depth: Any, right: str, out: str, columns: Any, adds: str) -> None:
+        f, tiles, scalar, height = self.f, self.tiles, self.scalar, self.tiles.height
+        starts, first = f.alloca("ptr", height), f.mul(chunk, tiles.chunk)
+        end, packed = f.add(first, self._count(first, self.rows, tiles.chunk)), f.offset("%scratch", tiles.left_at)
+        with f.loop(first, end, height) as row:
+            if tiles.packs_left:
+                within = f(f"urem i64 {f(f'sub i64 {row.value}, {first}')}, {LEFT_TILES * height}")
+                with f.when(f(f"icmp eq i64 {within}, 0")):
+                    count = f.least(f(f"sub i64 {end}, {row.value}"), LEFT_TILES * height)
+                    self._pack(
+                        f.offset(left, row.value, scalar),
+                        self.product.summed[0][1],
+                        depth,
+                        count,
+                        height,
+                        tiles.left_at,
+                    )
+            with f.loop(0, height) as n:
+                if tiles.packs_left:
+                    start = f.offset(packed, f.add(f(f"mul i64 {within}, {depth}"), n.value), scalar)
+                else:
+                    # Rows past the end repeat the last one, and are not stored.
+                    existing = f.least(f.add(row.value, n.value), self.rows - 1)
+                    start = f.offset(left, _walk(f, existing, self.product.rows), scalar)
+                f.do(f"store ptr {start}, ptr {f.offset(starts, n.value, 'ptr')}")
+            target = f.offset(out, f.mul(row.value, self.columns), scalar)
+            self._tile_row(starts, depth, right, target, self._count(row.value, self.rows, height), columns, adds)
 
     def emit(self, out: str, operands: Sequence[str], moves: Sequence[str], start: str, end: str) -> None:
         f, product, tiles, scalar = self.f, self.product, self.tiles, self.scalar
         offsets = [
             f.add(fixed, f.load("i64", 1, move)) for fixed, move in zip(product.offsets, moves)
         ] or product.offsets
-        one_block = tiles.depth == self.terms
-        if one_block:
-            self._fill_offsets(0, self.terms)
+        evenly = len(product.summed) == 1  # in which case one table of offsets serves every run of terms
+        f.is_hot = tiles.depth * tiles.block < 2048 * len(product.rows) or (not evenly and tiles.depth < self.terms)
+        if evenly or tiles.depth == self.terms:
+            self._fill_offsets([(tiles.depth, tiles.height)] if tiles.packs_left else product.summed, 0, tiles.depth)
         with f.loop(start, end) as unit:
-            batch, chunk, panel = f.unravel(unit.value, (self.batches, self.chunks, self.panels))
-            column = f.mul(panel, tiles.width)
+            batch, chunk, block = f.unravel(unit.value, self.units)
+            column = f.mul(block, tiles.block)
+            columns = self._count(column, self.columns, tiles.block)
             left = f.offset(operands[0], f.add(offsets[0], _walk(f, batch, product.batch, 1)), scalar)
-            right = f.offset(operands[1], f.add(f.add(offsets[1], column), _walk(f, batch, product.batch, 2)), scalar)
+            across = f.mul(column, self.terms if product.panel else 1)
+            right = f.offset(operands[1], f.add(f.add(offsets[1], across), _walk(f, batch, product.batch, 2)), scalar)
             target = f.offset(out, f.add(f.mul(batch, self.rows * self.columns), column), scalar)
-            last = self.columns - (self.panels - 1) * tiles.width
-            function, present = self._register_tile(last), last
-            if self.panels > 1 and last != tiles.width:
-                is_last = f(f"icmp eq i64 {panel}, {self.panels - 1}")
-                function = f(f"select i1 {is_last}, ptr {function}, ptr {self._register_tile(tiles.width)}")
-                present = f(f"select i1 {is_last}, i64 {last}, i64 {tiles.width}")
-            with f.loop(0, self.terms, tiles.depth) as block:
-                depth = self.terms if one_block else f.least(f(f"sub i64 {self.terms}, {block.value}"), tiles.depth)
-                if not one_block:
-                    self._fill_offsets(block.value, depth)
-                rows = f.offset(right, f.mul(block.value, product.right_stride), scalar)
-                if tiles.packs:
-                    self._pack(rows, depth, present)
-                adds = "true" if product.adds else f(f"icmp ne i64 {block.value}, 0")
-                self._run_rows(chunk, function, left, self.packed if tiles.packs else rows, depth, target, adds)
+            with f.loop(0, self.terms, tiles.depth) as term:
+                depth = self._count(term.value, self.terms, tiles.depth)
+                if evenly:
+                    left = f.offset(left, f.mul(term.value, product.summed[0][1]), scalar)
+                elif tiles.depth < self.terms:
+                    self._fill_offsets(product.summed, term.value, depth)
+                right = f.offset(right, f.mul(term.value, product.right_stride), scalar)
+                if tiles.packs_right:
+                    right = self._pack(right, product.right_stride, depth, columns, tiles.width, tiles.right_at)
+                adds = "true" if product.adds else f(f"icmp ne i64 {term.value}, 0")
+                self._rows(chunk, left, depth, right, target, columns, adds)
 
 
 def share(f: Function, count: int, tasks: int) -> tuple[str, str]:
@@ -108,5 +136,4 @@ def emit_product(
 ) -> None:
     """The body of a task function, which has `%task` and `%scratch`."""
     emitter = _Product(f, product, tiles, vector_bytes, helper)
-    units = emitter.batches * emitter.chunks * emitter.panels
-    emitter.emit(pointers[0], pointers[1:3], pointers[3:], *share(f, units, tiles.tasks))
+    emitter.emit(pointers[0], pointers[1:3], pointers[3:], *share(f, math.prod(emitter.units), tiles.tasks))

@@ -4,11 +4,12 @@
 else what a callback or a poll returned to stop the program. See `runtime.py` for the functions that take `context`.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cotan._backends.cpu import helpers
-from cotan._backends.cpu.ir import MEMORY_TYPES, Function, define
+from cotan._backends.cpu.ir import MEMORY_TYPES, VARIABLES, Function, define
 from cotan._backends.cpu.kernel_code import emit_kernel
 from cotan._backends.cpu.operations import Operations, Value
 from cotan._backends.cpu.product_code import emit_product, share
@@ -18,6 +19,7 @@ from cotan._compiler.memory import buffers_of
 from cotan._compiler.steps import Buffer, Plan, Step
 
 STACK_ARENA = 32 << 10  # bytes up to which the arena is on the stack
+_PART = 6000  # characters of IR that are worth a thread
 _POLL_CYCLES = 1e8
 _TASK = "ptr %arguments, i64 %task, ptr %scratch"
 _RUNTIME = """declare void @cotan_parallel(ptr, ptr, ptr, i64, ptr, i64)
@@ -27,17 +29,33 @@ declare i32 @cotan_callback(ptr, i64, ptr)
 
 
 class Module(NamedTuple):
-    text: str
+    declarations: str
+    functions: dict[str, tuple[str, str]]  # by name: a declaration and a definition
     helpers: list[str]
     foreign: list[tuple[str, str]]  # the C function that `@foreign<n>` stands for
-    has_variables: bool  # whether it has stack variables that should become registers
+
+    def texts(self, most: int = 1) -> list[str]:
+        """The functions shared out among modules, which can be compiled at the same time."""
+        longest_first = sorted(self.functions, key=lambda name: -len(self.functions[name][1]))
+        total = sum(len(definition) for _, definition in self.functions.values())
+        parts: list[set[str]] = [set() for _ in range(min(most, len(self.functions), 1 + total // _PART))]
+        sizes = [0] * len(parts)
+        for name in longest_first:
+            lightest = sizes.index(min(sizes))
+            parts[lightest].add(name)
+            sizes[lightest] += len(self.functions[name][1]) + _PART // 4
+        return [
+            "".join([self.declarations, *(texts[name in part] for name, texts in self.functions.items())])
+            for part in parts
+        ]
 
 
 class _Module:
     def __init__(self, plan: Plan, target: Target) -> None:
         self.plan, self.target = plan, target
-        self.functions: dict[tuple[str, str], str] = {}  # names by parameters and body, so that equal ones are one
-        self.has_variables = False
+        self.functions: dict[
+            tuple[str, str, bool], str
+        ] = {}  # names by parameters and body, so that equal ones are one
         self.kernels: dict[Any, str] = {}
         self.helpers: dict[str, None] = {}
         self.foreign: dict[tuple[Any, int], str] = {}
@@ -50,7 +68,7 @@ class _Module:
         return Operations(f, self.helper, self.target.has_masks)
 
     def function(self, kind: str, parameters: str, f: Function) -> str:
-        return self.functions.setdefault((parameters, f.body()), f"{kind}{len(self.functions)}")
+        return self.functions.setdefault((parameters, f.body(), f.is_hot), f"{kind}{len(self.functions)}")
 
     def call_kernel(self, f: Function, call: steps.Call, pointers: Sequence[str], *rows: str) -> None:
         name = self.kernels.get((call.kernel, call.schedule))
@@ -62,6 +80,7 @@ class _Module:
         f.do(f"call void @{name}({', '.join([*(f'ptr {x}' for x in pointers), *(f'i64 {row}' for row in rows)])})")
 
     def tiles_task(self, f: Function, step: steps.Tiles, pointers: dict[Buffer, str]) -> None:
+        f.is_hot = False
         for buffer, partials in step.partials.items():
             own = f.offset(pointers[partials], f.mul(f.add("%task", -1), buffer.nbytes))
             pointers[buffer] = f(f"select i1 {f.once('icmp eq i64 %task, 0')}, ptr {pointers[buffer]}, ptr {own}")
@@ -79,13 +98,18 @@ class _Module:
                 rows = call.schedule.rows(call.kernel) // step.units
                 self.call_kernel(f, call, args, f.mul(start, rows), f.mul(end, rows))
 
-    def text(self, entry: str) -> str:
+    def finish(self, entry: str) -> Module:
         declared = [f"declare void @{name}({helpers.SIGNATURES[name.split('_')[0]]})\n" for name in self.helpers]
         declared += [
             f"declare void @{name}({', '.join(['ptr'] * count)})\n" for (_, count), name in self.foreign.items()
         ]
-        defined = [define(name, *parts, "internal void") for parts, name in self.functions.items()]
-        return "".join([_RUNTIME, *declared, *defined, entry])
+        functions = {
+            name: (f"declare hidden void @{name}({parts[0]})\n", define(name, *parts, "hidden void"))
+            for parts, name in self.functions.items()
+        }
+        functions["entry"] = "", entry
+        foreign = [function for function, _ in self.foreign]
+        return Module("".join([_RUNTIME, *declared]), functions, list(self.helpers), foreign)
 
 
 class _Driver:
@@ -94,17 +118,20 @@ class _Driver:
     def __init__(self, module: _Module, f: Function, pointers: dict[Buffer, Any], arena: str, is_entry: bool) -> None:
         self.module, self.f, self.pointers, self.arena, self.is_entry = module, f, pointers, arena, is_entry
         self.operations = module.operations(f)
+        self.swapped: dict[Buffer, str] = {}  # variables that hold where a buffer is in this step of a loop
         self.first_slots: dict[str, int] = {}
         self.arguments = f.name()
-        self.most_arguments = 1
+        self.most_arguments, self.has_variables = 1, False
 
     def pointer(self, buffer: Buffer) -> Any:
         f, place = self.f, buffer.place
         if buffer in self.pointers:
             return self.pointers[buffer]
+        if buffer in self.swapped:
+            return f(f"load ptr, ptr {self.swapped[buffer]}")
         if place in ("registers", "stack"):
             self.pointers[buffer] = {} if place == "registers" else f.alloca(MEMORY_TYPES[buffer.dtype], buffer.size)
-            self.module.has_variables |= place == "stack"
+            self.has_variables |= place == "stack"
             return self.pointers[buffer]
         if place in ("arena", "thread"):
             return f(f"getelementptr i8, ptr {self.arena}, i64 {buffer.offset}")
@@ -155,7 +182,7 @@ class _Driver:
 
     def _call(self, step: steps.Call) -> None:
         pointers = [self.pointer(buffer) for buffer in step.buffers]
-        if step.kernel.extents:
+        if not step.is_inline:
             self.module.call_kernel(self.f, step, pointers)
             return
         outer, self.f.cache = self.f.cache, {}
@@ -212,13 +239,31 @@ class _Driver:
             x for x in outer if x.place in self.first_slots and x not in self.pointers and step.step_cycles < 200
         ]
         self.pointers.update({buffer: self.pointer(buffer) for buffer in fetched})
-        if step.test is None:
-            self._repeat(step, 0, step.length or 0)
-        else:
-            with self.f.when(self.scalar(step.test)):
-                self._repeat(step, 0, 2**63 - 1)
+        with self._swapping(step):
+            if step.test is None:
+                self._repeat(step, 0, step.length or 0)
+            else:
+                with self.f.when(self.scalar(step.test)):
+                    self._repeat(step, 0, 2**63 - 1)
         for buffer in fetched:
             del self.pointers[buffer]
+
+    @contextlib.contextmanager
+    def _swapping(self, step: steps.Loop) -> Iterator[None]:
+        f, outer = self.f, (self.pointers, self.swapped)
+        homes = {buffer: self.pointer(buffer) for swap in step.swaps for buffer in swap.buffers}
+        if homes:
+            self.pointers = {buffer: pointer for buffer, pointer in self.pointers.items() if buffer not in homes}
+            self.swapped = self.swapped | {buffer: f.alloca("ptr") for buffer in homes}
+        for buffer, pointer in homes.items():
+            f.do(f"store ptr {pointer}, ptr {self.swapped[buffer]}")
+        yield
+        for swap in step.swaps:
+            latest, home = self.pointer(swap.buffers[1]), homes[swap.buffers[1]]
+            with f.when(f(f"icmp ne ptr {latest}, {home}")):
+                self.module.call_kernel(f, swap, [latest, home])
+        outer[0].update({buffer: pointer for buffer, pointer in self.pointers.items() if buffer not in homes})
+        self.pointers, self.swapped = outer
 
     def _repeat(self, step: steps.Loop, start: str | int, end: str | int) -> None:
         f, after = self.f, self.f.name()
@@ -229,6 +274,9 @@ class _Driver:
             else:
                 f.store(counter.value, "i64", 1, place)
             self.block(step.body)
+            for swap in step.swaps:
+                for buffer, pointer in zip(swap.buffers[::-1], list(map(self.pointer, swap.buffers))):
+                    f.do(f"store ptr {pointer}, ptr {self.swapped[buffer]}")
             if self.is_entry and (step.length is None or step.length > period):
                 due = f(f"icmp eq i64 {f(f'and i64 {counter.value}, {period - 1}')}, {period - 1}")
                 with f.when(due, rare=True):
@@ -242,6 +290,8 @@ class _Driver:
 
     def finish(self) -> None:
         self.f.allocas.append(f"%{self.arguments} = alloca [{self.most_arguments} x ptr], align 8")
+        if self.has_variables and self.f.is_hot:
+            self.f.do(VARIABLES)
 
 
 def needs_arena(plan: Plan) -> bool:
@@ -258,8 +308,7 @@ def emit_program(plan: Plan, inputs: int, constants: int, target: Target) -> Mod
     driver = _Driver(module, f, {}, arena, True)
     driver.first_slots = {"input": 0, "constant": inputs, "output": inputs + constants}
     driver.block(plan.steps)
+    f.is_hot = any(isinstance(step, steps.Loop) and not step.parallel for step in steps.all_steps(plan.steps))
     driver.finish()
-    entry = define("entry", "ptr %context, ptr %buffers", f.body("ret i32 0"), "i32")
-    return Module(
-        module.text(entry), list(module.helpers), [function for function, _ in module.foreign], module.has_variables
-    )
+    entry = define("entry", "ptr %context, ptr %buffers", f.body("ret i32 0"), f.is_hot, "i32")
+    return module.finish(entry)

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from cotan._backends import disk_cache
 from cotan._backends.cpu import linker
 from cotan._backends.cpu.target import MAX_THREADS, Target, target_for
 
@@ -302,8 +303,11 @@ def _immortal(value: Any) -> Any:
 def runtime() -> Runtime:
     """The runtime, compiled or read from the disk cache at its first use."""
     target, exported = target_for("host"), ("cotan_parallel", "cotan_poll", "cotan_callback")
-    code = linker.shared_object("runtime", target, lambda: _text(target), quick=True)
-    library = _immortal(linker.link(code, target, {}, (*exported, "call", "pool")))
+    key = linker.cache_key(target, "runtime")
+    if (entry := disk_cache.read(key)) is None:
+        entry = {}, linker.compile_texts([_text(target)], target, quick=True)
+        disk_cache.write(key, *entry)
+    library = _immortal(linker.link(entry[1], target, {}, (*exported, "call", "pool")))
     pool, libc = library["pool"], ctypes.CDLL(None)
 
     def reset_pool() -> None:

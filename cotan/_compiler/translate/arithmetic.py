@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cotan._compiler import elements
-from cotan._compiler.graph import Node, value_of
+from cotan._compiler.graph import Graph, Node, value_of
 from cotan._compiler.kernel import Routine
 from cotan._compiler.lower import lower_routine
 from cotan._compiler.translate.walker import Parts, Walker, expansion, is_complex, rule
@@ -132,6 +132,21 @@ def _on_few_bits(w: Walker, op: str, values: list[Node], bits: int) -> Node:
     return graph.apply("sub", result, spare) if op == "clz" else result
 
 
+def _small_power(graph: Graph, x: Node, exponent: float) -> Node:
+    """A power whose exponent is a small multiple of a half, by multiplying."""
+    factors = []
+    if exponent % 1:
+        # Unlike a square root, a power gives 0.0 for -0.0 and infinity for minus infinity.
+        magnitude = graph.apply("abs", x)
+        keeps_sign = graph.apply(
+            "and", graph.apply("lt", x, graph.const(0, x.dtype)), graph.apply("gt", x, graph.const(-math.inf, x.dtype))
+        )
+        x = graph.apply("select", keeps_sign, x, magnitude)
+        factors.append(graph.apply("sqrt", x))
+    power = functools.reduce(functools.partial(graph.apply, "mul"), factors + [x] * int(abs(exponent)))
+    return power if exponent > 0 else graph.apply("div", graph.const(1, x.dtype), power)
+
+
 @rule("elementwise")
 def _expanded_on_scalars(w: Walker, eqn: JaxprEqn, *args: Parts) -> Parts | None:
     primitive, aval = eqn.primitive, eqn.outvars[0].aval
@@ -142,9 +157,9 @@ def _expanded_on_scalars(w: Walker, eqn: JaxprEqn, *args: Parts) -> Parts | None
     if (folded := _folded(w, eqn, args)) is not None:
         return folded
     if primitive.name == "pow" and eqn.invars[1].aval.dtype in elements.NATIVE and aval.dtype in elements.NATIVE:
-        if (exponent := value_of(args[1][0])) in (1, 2):
-            power = args[0][0] if exponent == 1 else w.graph.apply("mul", args[0][0], args[0][0])
-            return (w.graph.broadcast(power, aval.shape),)
+        exponent = value_of(args[1][0])
+        if exponent and abs(exponent) <= 4 and exponent % 0.5 == 0:
+            return (w.graph.broadcast(_small_power(w.graph, args[0][0], exponent), aval.shape),)
     scalars = [ShapedArray((), x.aval.dtype) for x in eqn.invars]
     key = (mlir.lowerings[primitive], *scalars, *eqn.params.items())
     if key not in _routines:

@@ -8,6 +8,8 @@ from cotan._compiler import elements
 from cotan._compiler import index as ix
 from cotan._compiler.graph import Graph, Layout, Node, has_array_starts, inverse, strides_of
 from cotan._compiler.kernel import Product
+from cotan._compiler.product_tiles import panel_width
+from cotan._compiler.schedule import Machine
 from cotan._compiler.translate.arithmetic import narrow, widen
 from cotan._compiler.translate.walker import Parts, Walker, rule
 from cotan._core.jaxpr import JaxprEqn
@@ -93,6 +95,8 @@ def _cost(graph: Graph, rows: _Side, columns: _Side, last_axis: int) -> float:
     m, n, k = rows.count(rows.free), columns.count(columns.free), rows.count(rows.summed)
     vectors = -(-n * elements.BYTES[rows.node.dtype] // 64)
     cycles = m * k * vectors * (0.7 if vectors == 1 else 0.5)
+    if not columns.has_rows() and columns.node.op == "view" and columns.node.size > 2 * columns.node.args[0].size:
+        cycles *= 4  # copying it would unfold its windows
     if not columns.has_rows() and not _is_invariant(graph, columns.node):
         cycles += k * n * (_COPY if columns.steps(columns.free)[-1] == 1 else _TRANSPOSE)
     return cycles + (m * n * _TRANSPOSE if last_axis in rows.places else 0)
@@ -109,27 +113,43 @@ def _addressed(graph: Graph, x: Node) -> tuple[Node, Layout, Node]:
     return graph.in_memory(x.args[0]), x.attr, offset
 
 
-def _tiled(graph: Graph, rows: _Side, columns: _Side) -> Node:
+def _in_panels(graph: Graph, x: Node, panel: int) -> Node:
+    *batch, terms, columns = x.shape
+    panels, axis = -(-columns // panel), len(batch)
+    if columns % panel:
+        padded = (*batch, terms, panels * panel)
+        x = graph.node("pad", (x, graph.bits(0, x.dtype)), padded, x.dtype, (0,) * len(padded))
+    x = graph.transpose(graph.reshape(x, (*batch, terms, panels, panel)), (*range(axis), axis + 1, axis, axis + 2))
+    return graph.in_memory(x)
+
+
+def _tiled(graph: Graph, machine: Machine, rows: _Side, columns: _Side) -> Node:
     order = (columns if columns.has_rows() else rows).summed_order()
     left = graph.transpose(rows.node, (*rows.batch, *rows.free, *(rows.summed[n] for n in order)))
     right = graph.transpose(columns.node, (*columns.batch, *(columns.summed[n] for n in order), *columns.free))
-    if not columns.has_rows():
-        right = graph.in_memory(right)
+    batches, free, summed = len(rows.batch), len(rows.free), len(order)
+    n, k, invariant = columns.count(columns.free), columns.count(columns.summed), _is_invariant(graph, right)
+    panel = panel_width(left.dtype, rows.count(rows.free), n, machine)
+    # An operand that has to be copied anyway, or can be once for a whole loop, is copied straight into panels.
+    if n > panel and (k * n >= 4096 if invariant else n % panel == 0 and not columns.has_rows()):
+        right = _in_panels(graph, graph.reshape(right, (*right.shape[:batches], k, n)), panel)
+    else:
+        right, panel = right if columns.has_rows() else graph.in_memory(right), 0
     (a, a_layout, a_offset), (b, b_layout, b_offset) = _addressed(graph, left), _addressed(graph, right)
 
     def walk(x: Node, layout: Layout, start: int, count: int) -> tuple[tuple[int, int], ...]:
         return tuple(zip(*ix.merge_axes(x.shape[start : start + count], layout.strides[start : start + count])))
 
-    batches, free, summed = len(rows.batch), len(rows.free), len(order)
     product = Product(
         dtype=a.dtype,
         batch=tuple(axis for axis in zip(left.shape[:batches], a_layout.strides, b_layout.strides) if axis[0] > 1),
         rows=walk(left, a_layout, batches, free),
         summed=walk(left, a_layout, batches + free, summed),
-        columns=columns.count(columns.free),
-        right_stride=walk(right, b_layout, batches, summed)[0][1],
+        columns=n,
+        right_stride=panel or walk(right, b_layout, batches, summed)[0][1],
         offsets=(a_layout.offset, b_layout.offset),
         moving=a_offset.op != "const" or b_offset.op != "const",
+        panel=panel,
     )
     offsets = (graph.in_memory(a_offset), graph.in_memory(b_offset)) if product.moving else ()
     shape = (*left.shape[: batches + free], *columns.sizes(columns.free))
@@ -178,5 +198,7 @@ def _dot_general(w: Walker, eqn: JaxprEqn, lhs: Parts, rhs: Parts) -> Parts | No
         result = _sum_of_products(graph, sides, aval.shape, order)
     else:
         last_axis = [axis for axis in order if aval.shape[axis] > 1][-1]
-        result = _tiled(graph, *min(sides, sides[::-1], key=lambda pair: _cost(graph, pair[0], pair[1], last_axis)))
+        result = _tiled(
+            graph, w.machine, *min(sides, sides[::-1], key=lambda pair: _cost(graph, pair[0], pair[1], last_axis))
+        )
     return (narrow(w, result, aval.dtype),)

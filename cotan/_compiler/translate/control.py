@@ -1,17 +1,18 @@
 """Rules for calls, loops, branches, and the operations that the compiler does not look inside."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from cotan._compiler import index as ix
+from cotan._compiler.fusion import SMALL
 from cotan._compiler.graph import IN_MEMORY, Block, Control, Graph, Layout, Node, Update
 from cotan._compiler.translate.walker import Parts, Walker, rule
-from cotan._core.jaxpr import JaxprEqn
+from cotan._core import dtypes
+from cotan._core.jaxpr import JaxprEqn, Literal
 from cotan._core.lists import split_list
+from cotan.lax._arithmetic import add_p
 
-_LANES = 64  # how many lanes of a batched while loop run, and finish, together
-_LARGE = 64  # elements from which a branch works on its operand in place
 _NOT_LANE_WISE = IN_MEMORY | {"view", "iota", "pad", "update", "reduce", "dot", "copy"}
 
 
@@ -51,6 +52,15 @@ def _call(w: Walker, eqn: JaxprEqn, *args: Parts) -> list[Parts]:
     return w.walk(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args)
 
 
+def _counters(jaxpr: Any, skipped: int, initial: Sequence[Parts]) -> Iterator[tuple[int, int]]:
+    """The carries that are integers to which each step adds a constant, and that constant."""
+    sums = {eqn.outvars[0]: eqn.invars for eqn in jaxpr.eqns if eqn.primitive is add_p}
+    for number, (before, after) in enumerate(zip(jaxpr.invars[skipped : skipped + len(initial)], jaxpr.outvars)):
+        if after in sums and not before.aval.shape and before.aval.dtype in (dtypes.int32, dtypes.int64):
+            if sums[after][0] is before and type(step := sums[after][1]) is Literal:
+                yield number, int(step.val)
+
+
 @rule("scan")
 def _scan(w: Walker, eqn: JaxprEqn, *args: Parts) -> list[Parts]:
     graph, jaxpr, length = w.graph, eqn.params["jaxpr"], eqn.params["length"]
@@ -70,8 +80,14 @@ def _scan(w: Walker, eqn: JaxprEqn, *args: Parts) -> list[Parts]:
         return _flat(carried) + [graph.update(stack, y, Update(row(stack)), [at]) for stack, y in pairs]
 
     def body(block: Any) -> list[Node]:
+        block.counter.span = (0, length - 1)
+        carries = _grouped(block.params, state)
+        for number, stride in _counters(jaxpr, len(consts), initial):
+            (first,) = initial[number]
+            moved = graph.apply("mul", graph.convert(block.counter, first.dtype), graph.const(stride, first.dtype))
+            carries[number] = (graph.apply("add", moved, first),)
         backwards = graph.apply("sub", graph.const(length - 1, "i64"), block.counter)
-        return step(block.params, backwards if eqn.params["reverse"] else block.counter)
+        return step(_flat(carries), backwards if eqn.params["reverse"] else block.counter)
 
     if length == 1:
         return _grouped(step(_flat(state), graph.const(0, "i64")), state)
@@ -84,13 +100,17 @@ def _repeat_while(graph: Graph, initial: Sequence[Node], test: Callable[..., Nod
 
     def with_tests(carries: Sequence[Node]) -> list[Node]:
         active = test(carries)
-        return [graph.reduce(active, range(len(active.shape)), "or"), active, *carries]
+        # Booleans are stored as bytes, which would have to be packed and unpacked at every step.
+        return [graph.reduce(active, range(len(active.shape)), "or"), graph.convert(active, "i32"), *carries]
 
     def body(block: Block) -> list[Node]:
         _, active, *old = block.params
         new = step(old)
         if active.shape:
-            new = [graph.apply("select", graph.broadcast(active, x.shape), x, y) for x, y in zip(new, old)]
+            new = [
+                graph.apply("select", graph.broadcast(graph.convert(active, "bool"), x.shape), x, y)
+                for x, y in zip(new, old)
+            ]
         return with_tests(new)
 
     state = with_tests(initial)
@@ -115,22 +135,24 @@ def _lane_wise(graph: Graph, initial: Sequence[Node], function: Callable[..., An
     return on_slice
 
 
-def _repeat_in_slices(graph: Graph, initial: Sequence[Node], test: Callable[..., Any], step: Callable[..., Any]) -> Any:
+def _repeat_in_slices(
+    graph: Graph, width: int, initial: Sequence[Node], test: Callable[..., Any], step: Callable[..., Any]
+) -> Any:
     """A batched while loop as one loop for each slice of the lanes, so that few lanes wait for the slowest."""
-    layout = Layout((1,), 0, ((1, initial[0].size - _LANES),))
+    layout = Layout((1,), 0, ((1, initial[0].size - width),))
 
     def body(block: Any) -> list[Node]:
-        start = [graph.apply("mul", block.counter, graph.const(_LANES, "i64"))]
+        start = [graph.apply("mul", block.counter, graph.const(width, "i64"))]
 
         def take(x: Node) -> Node:
-            return graph.view(x, (_LANES,), layout, start) if x.shape else x
+            return graph.view(x, (width,), layout, start) if x.shape else x
 
         first = [take(x) for x in initial]
         finals = _repeat_while(graph, first, lambda xs: test(xs, take)[0], lambda xs: step(xs, take))
         return [graph.update(whole, x, Update(layout), start) for whole, x in zip(block.params, finals)]
 
     wholes = [graph.fresh("empty", (), x.shape, x.dtype) for x in initial]
-    return _run(graph, Control((_block(graph, wholes, body, True),), -(-initial[0].size // _LANES), True), wholes)
+    return _run(graph, Control((_block(graph, wholes, body, True),), -(-initial[0].size // width), True), wholes)
 
 
 @rule("while")
@@ -145,10 +167,11 @@ def _while(w: Walker, eqn: JaxprEqn, *args: Parts) -> list[Parts]:
     def step(carries: Sequence[Node]) -> list[Node]:
         return _flat(w.walk(params["body_jaxpr"], step_consts + _grouped(carries, state)))
 
-    if lanes.size >= 4 * _LANES and not eqn.effects and all(x.shape == lanes.shape for x in initial):
+    width = w.machine.vector_bytes // (1 if len(initial) < 3 else 2)  # lanes whose state fits in registers
+    if lanes.size >= 4 * width and not eqn.effects and all(x.shape == lanes.shape for x in initial):
         sliced_test = _lane_wise(graph, initial, lambda carries: [test(carries)])
         if sliced_test is not None and (sliced_step := _lane_wise(graph, initial, step)) is not None:
-            return _grouped(_repeat_in_slices(graph, initial, sliced_test, sliced_step), state)
+            return _grouped(_repeat_in_slices(graph, width, initial, sliced_test, sliced_step), state)
     return _grouped(_repeat_while(graph, initial, test, step), state)
 
 
@@ -161,7 +184,7 @@ def _cond(w: Walker, eqn: JaxprEqn, index: Parts, *operands: Parts) -> list[Part
     # An operand that some branch returns as it is becomes the result's memory, so the others can update it in place.
     passed: dict[int, int] = {}
     for branch in branches:
-        positions = {var: position for position, var in enumerate(branch.invars) if var.aval.size >= _LARGE}
+        positions = {var: position for position, var in enumerate(branch.invars) if var.aval.size > SMALL}
         for n, atom in enumerate(branch.outvars):
             if atom in positions and n not in passed and positions[atom] not in passed.values():
                 passed[n] = positions[atom]

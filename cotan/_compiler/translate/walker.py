@@ -9,6 +9,7 @@ import numpy as np
 from cotan._compiler import elements
 from cotan._compiler import index as ix
 from cotan._compiler.graph import Graph, Layout, Node, Update
+from cotan._compiler.schedule import Machine
 from cotan._core.array import ArrayImpl, to_array
 from cotan._core.avals import ShapedArray, same_type
 from cotan._core.errors import leaked_tracer
@@ -48,8 +49,8 @@ def expansion(function: Callable[..., Any], eqn: JaxprEqn, avals: Sequence[Any])
 
 
 class Walker:
-    def __init__(self) -> None:
-        self.graph = Graph()
+    def __init__(self, machine: Any = None) -> None:
+        self.graph, self.machine = Graph(), machine
         self.jaxpr: Any = None  # the one being walked
         self._constants: dict[int, tuple[np.ndarray, Parts]] = {}
         self._expansions: dict[Any, ClosedJaxpr] = {}
@@ -142,9 +143,9 @@ class Walker:
         return node
 
 
-def translate(closed: ClosedJaxpr) -> Graph:
+def translate(closed: ClosedJaxpr, machine: Machine) -> Graph:
     """The graph of a program. Its inputs are the main block's parameters."""
-    walker = Walker()
+    walker = Walker(machine)
     graph = walker.graph
     avals: list[ShapedArray] = closed.in_avals
     graph.main.params = [walker.stored("input", aval, position) for position, aval in enumerate(avals)]
