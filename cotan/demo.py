@@ -4,6 +4,7 @@ It is ordinary user code: copy it and change it. With `cotan` changed to `jax` i
 """
 
 import functools
+import textwrap
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -145,10 +146,12 @@ def printable(tokens: Any) -> str:
 
 
 def python_manual() -> bytes:
-    """The help topics that ship with Python. They repeat paragraphs, which would leak into the held-back part."""
+    """The help topics that ship with Python, less their tables."""
     from pydoc_data.topics import topics
 
-    return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))).encode()
+    # Keep each paragraph once: the topics repeat many, which would leak into the held-back part.
+    paragraphs = dict.fromkeys(map(textwrap.dedent, "\n\n".join(topics.values()).split("\n\n")))
+    return "\n\n".join(paragraph for paragraph in paragraphs if "+---" not in paragraph).encode()
 
 
 def run(data: bytes, steps: int = STEPS, config: Config = Config()) -> None:  # noqa: B008

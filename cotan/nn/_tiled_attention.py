@@ -1,8 +1,8 @@
 """Attention a tile of scores at a time, so that they stay in cache and are never stored (Dao et al., 2022).
 
-Every array is (*heads, rows, columns), where any leading axis may have size 1 and broadcast. A tile of scores is
-(keys, queries), which makes the sums over keys sums of whole vectors. The loops are scans round a `cond` that skips
-hidden tiles, so higher derivatives and everything else follow from the usual rules.
+Every array is (*heads, rows, columns), where any leading axis may have size 1 and broadcast. A tile of scores has
+the inner loop's axis first: its sums are then sums of whole vectors, and only what that loop holds fixed is transposed.
+The loops are scans round a `cond` that skips hidden tiles, so higher derivatives follow from the usual rules.
 """
 
 import functools
@@ -63,8 +63,14 @@ def _tile_size(length: int) -> int:
     return _LANES * math.ceil(length / math.ceil(length / TILE) / _LANES)
 
 
-def _contract(a: Array, a_axis: int, b: Array, b_axis: int) -> Array:
-    return lax.dot_general(a, b, (((a_axis,), (b_axis,)), ((), ())))
+def _sum_over_rows(a: Array, b: Array) -> Array:
+    """a.T @ b."""
+    return lax.dot_general(a, b, (((0,), (0,)), ((), ())))
+
+
+def _transposed(x: Array) -> Array:
+    """A transpose that is made once, and not again at each step of the loop that uses it."""
+    return lax.optimization_barrier(x.T)
 
 
 def _heads_shape(arrays: Sequence[Any]) -> Shape:
@@ -96,15 +102,18 @@ class _Head:
         return self._block(array, (column, _ORIGIN), (self.columns, array.shape[-1]))
 
     def of_scores(self, array: Array, row: Array, column: Array) -> Array:
-        return self._block(array, (row, column), (self.rows, self.columns)).T
+        return self._block(array, (row, column), (self.rows, self.columns))
 
-    def scores(self, query: Array, key: Array, row: Array, column: Array) -> Array:
-        scores = _contract(key, 1, query, 1)
-        if self.x.bias is not None:
-            scores = scores + self.of_scores(self.x.bias, row, column)
-        queries = row + lax.broadcasted_iota(dtypes.int32, (1, self.rows), 1)
-        keys = column + lax.broadcasted_iota(dtypes.int32, (self.columns, 1), 0)
-        mask = None if self.x.mask is None else self.of_scores(self.x.mask, row, column)
+    def scores(self, products: Array, row: Array, column: Array, keys_first: bool = True) -> Array:
+        """A tile of the products of queries and keys, with the bias added and with -inf for what is hidden."""
+
+        def oriented(array: Array) -> Array:
+            return array.T if keys_first else array
+
+        scores = products if self.x.bias is None else products + oriented(self.of_scores(self.x.bias, row, column))
+        queries = oriented(row + lax.broadcasted_iota(dtypes.int32, (self.rows, 1), 0))
+        keys = oriented(column + lax.broadcasted_iota(dtypes.int32, (1, self.columns), 1))
+        mask = None if self.x.mask is None else oriented(self.of_scores(self.x.mask, row, column))
         seen = visible(queries, keys, self.band, mask, self.length)
         return scores if seen is None else jnp.where(seen, scores, -math.inf)
 
@@ -153,14 +162,14 @@ def _forward(*leaves: Array, layout: PyTreeDef, band: Band) -> list[Array]:
     x = layout.unflatten(leaves)
 
     def tile(head: _Head, row: Array) -> Any:
-        query = head.of_queries(x.query, row)
+        query = _transposed(head.of_queries(x.query, row))
 
         def update(column: Array, state: Any) -> Any:
             weighted, total, previous = state
-            scores = head.scores(query, head.of_keys(x.key, column), row, column)
+            scores = head.scores(head.of_keys(x.key, column) @ query, row, column)
             largest = lax.max(previous, jnp.max(scores, 0, keepdims=True))
             weights, decay = lax.exp(scores - largest), lax.exp(previous - largest)
-            weighted = decay * weighted + _contract(head.of_keys(x.value, column), 0, weights, 0)
+            weighted = decay * weighted + _sum_over_rows(head.of_keys(x.value, column), weights)
             return weighted, decay * total + jnp.sum(weights, 0, keepdims=True), largest
 
         lowest = jnp.full((1, head.rows), dtypes.finfo(query.dtype).min, query.dtype)
@@ -174,16 +183,16 @@ def _tangent(*leaves: Array, layout: PyTreeDef, band: Band) -> list[Array]:
     x, largest, dx = layout.unflatten(leaves)
 
     def tile(head: _Head, row: Array) -> Any:
-        query, d_query, shift = (head.of_queries(array, row) for array in (x.query, dx.query, largest))
+        query, d_query, shift = (_transposed(head.of_queries(a, row)) for a in (x.query, dx.query, largest))
 
         def update(column: Array, state: Any) -> Any:
             key, d_key, value, d_value = (head.of_keys(array, column) for array in (x.key, dx.key, x.value, dx.value))
-            weights = lax.exp(head.scores(query, key, row, column) - shift.T)
-            d_scores = _contract(key, 1, d_query, 1) + _contract(d_key, 1, query, 1)
+            weights = lax.exp(head.scores(key @ query, row, column) - shift)
+            d_scores = key @ d_query + d_key @ query
             if dx.bias is not None:
-                d_scores = d_scores + head.of_scores(dx.bias, row, column)
+                d_scores = d_scores + head.of_scores(dx.bias, row, column).T
             d_weights = weights * d_scores
-            d_weighted = _contract(value, 0, d_weights, 0) + _contract(d_value, 0, weights, 0)
+            d_weighted = _sum_over_rows(value, d_weights) + _sum_over_rows(d_value, weights)
             return state[0] + d_weighted, state[1] + jnp.sum(d_weights, 0, keepdims=True)
 
         return _over_keys(head, row, update, _zero_sums(head))
@@ -202,16 +211,17 @@ def _backward(*leaves: Array, layout: PyTreeDef, band: Band, with_bias: bool) ->
 
         def key_tile(shared: Any, column: Array) -> Any:
             key, value = head.of_keys(x.key, column), head.of_keys(x.value, column)
+            key_columns, value_columns = _transposed(key), _transposed(value)
 
             def update(row: Array, state: Any) -> Any:
                 (d_query, *d_bias), (d_key, d_value) = state
                 query, shift, d_out, d_sum = (head.of_queries(a, row) for a in (x.query, largest, d_weighted, d_total))
-                weights = lax.exp(head.scores(query, key, row, column) - shift.T)
-                d_scores = weights * (_contract(value, 1, d_out, 1) + d_sum.T)
+                weights = lax.exp(head.scores(query @ key_columns, row, column, keys_first=False) - shift)
+                d_scores = weights * (d_out @ value_columns + d_sum)
                 so_far = lax.dynamic_slice(d_query, (row, _ORIGIN), query.shape)
-                d_query = lax.dynamic_update_slice(d_query, so_far + _contract(d_scores, 0, key, 0), (row, _ORIGIN))
-                d_bias = [lax.dynamic_update_slice(whole, d_scores.T, (row, column)) for whole in d_bias]
-                own = d_key + _contract(d_scores, 1, query, 0), d_value + _contract(weights, 1, d_out, 0)
+                d_query = lax.dynamic_update_slice(d_query, so_far + d_scores @ key, (row, _ORIGIN))
+                d_bias = [lax.dynamic_update_slice(whole, d_scores, (row, column)) for whole in d_bias]
+                own = d_key + _sum_over_rows(d_scores, query), d_value + _sum_over_rows(weights, d_out)
                 return [d_query, *d_bias], own
 
             def step(state: Any, row: Array) -> tuple[Any, None]:
@@ -300,4 +310,6 @@ def tiled_attention(x: Operands, band: Band) -> list[Array]:
         bias, mask = tree_map(lambda array: padded(array, more_queries, more_keys), (x.bias, x.mask))
         key, value = (padded(array, more_keys, 0) for array in (x.key, x.value))
         x = Operands(padded(x.query, more_queries, 0), key, value, bias, mask, length)
+    # Copies in which each head is contiguous, since rows that lie far apart evict each other from the cache.
+    x = x._replace(key=lax.optimization_barrier(x.key), value=lax.optimization_barrier(x.value))
     return [part[..., :queries, :] for part in attention_p.apply(x, band)]
