@@ -1,6 +1,11 @@
 """Seeded matrices for the tests of linear algebra."""
 
 import numpy as np
+import pytest
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def normal(*shape, dtype=np.float32, seed=0):

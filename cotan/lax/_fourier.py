@@ -22,6 +22,7 @@ Parts = Sequence[Array]  # the real and the imaginary part of an array, or a rea
 _RADIX = 16  # the longest transform that a pass does, unless the length is prime
 _LARGEST_PRIME = 127  # beyond which a convolution costs less than a matrix
 _LONGEST_PASSES = 1024  # beyond which the passes' matrices crowd the cache
+_LONGEST_COLUMNS = 1 << 14  # beyond which no block fits in the cache
 _LANES = 16  # the fewest columns that keep a matrix product busy
 _BLOCK = 1 << 14  # how many points stay in cache from pass to pass
 
@@ -84,48 +85,59 @@ def _pad(x: Array, axis: int, before: int, after: int) -> Array:
 
 
 @functools.lru_cache(maxsize=32)
-def _pass_matrices(radix: int, rest: int, dtype: np.dtype) -> Array:
-    """For each remaining position, a real matrix from (digit, part) to (part, frequency)."""
-    position, frequency, digit = np.ogrid[:rest, :radix, :radix]
-    w = roots_of_unity(frequency * (digit * rest + position), radix * rest)
-    blocks = np.stack([np.stack([w.real, -w.imag], -1), np.stack([w.imag, w.real], -1)], 1)
-    return ArrayImpl(ShapedArray(blocks.shape, dtype), np.ascontiguousarray(blocks, dtype))
+def _pass_matrices(radices: tuple[int, ...], dtype: np.dtype) -> Array:
+    """The first radix's pass: for each value of the other digits, a matrix from (digit, part) to (part, frequency)."""
+    radix, rest = radices[0], math.prod(radices[1:])
+    positions = np.arange(rest).reshape(radices[1:]).T.reshape(rest, 1, 1)
+    frequency, digit = np.ogrid[:radix, :radix]
+    w = roots_of_unity(frequency * (digit * rest + positions), radix * rest)
+    blocks = np.block([[w.real, -w.imag], [w.imag, w.real]]).reshape(rest, 2 * radix, 2, radix).swapaxes(2, 3)
+    value = np.ascontiguousarray(blocks, dtype).reshape(rest, 2 * radix, 2 * radix)
+    return ArrayImpl(ShapedArray(value.shape, dtype), value)
 
 
 def _passes(z: Parts) -> Parts:
     n, columns = z[0].shape
-    # The axes are the positions still to be transformed, the part, and the frequencies found with the columns.
-    state, rest = lax.concatenate(_reshape(z, n, 1, columns), 1), n
-    for radix in _radices(n):
-        rest //= radix
-        state = lax.reshape(state, (radix, rest, 2, n // (radix * rest) * columns))
-        matrices = _pass_matrices(radix, rest, state.dtype)
-        state = lax.dot_general(matrices, state, (((3, 4), (0, 2)), ((0,), (1,))), precision="highest")
+    radices = tuple(_radices(n))
+    # The axes are the digits of the position in reverse, the part, the frequencies found so far, and the columns.
+    # A pass replaces the last digit, so it reads the one before just as that was written.
+    order = (*reversed(range(len(radices))), len(radices))
+    z = [lax.transpose(x, order) for x in _reshape(z, *radices, columns)]
+    state = lax.concatenate([lax.expand_dims(x, (len(radices),)) for x in z], len(radices))
+    for done in range(len(radices)):
+        matrices = _pass_matrices(radices[done:], state.dtype)
+        state = lax.reshape(state, (*matrices.shape[:2], math.prod(radices[:done]) * columns))
+        state = lax.dot_general(matrices, state, (((2,), (1,)), ((0,), (0,))), precision="highest")
     state = lax.reshape(state, (2, n, columns))
     return [lax.index_in_dim(state, part, keepdims=False) for part in range(2)]
 
 
-def _in_blocks(function: Callable[[Parts], Parts], z: Parts) -> Parts:
-    """Apply a function of columns to a few at a time, which keeps its work in cache and shares it among threads."""
+def _in_blocks(function: Callable[[Parts], Parts], z: Parts, as_rows: bool) -> Parts:
+    """Apply a function of columns to a few at a time, which keeps its work in cache and shares it among threads.
+
+    If the results will be read `as_rows`, they are stored so, since a block is cheaper to transpose than the whole.
+    """
     n, columns = z[0].shape
-    width = _LANES * max(1, _BLOCK // (n * _LANES))
-    count = -(-columns // width)
-    if count < 2 or n > _BLOCK:
+    count = -(-columns // (_LANES * max(1, _BLOCK // (n * _LANES))))
+    if count < 2 or n > _LONGEST_COLUMNS:
         return function(z)
     width = _LANES * -(-columns // (count * _LANES))
     blocks = [moveaxis(lax.reshape(_pad(x, 1, 0, count * width - columns), (n, count, width)), 1, 0) for x in z]
-    results = lax.scan(lambda _, block: (None, list(function(block))), None, blocks)[1]
-    results = _reshape([moveaxis(x, 0, 1) for x in results], results[0].shape[1], count * width)
-    return [_pad(x, 1, 0, columns - count * width) for x in results]
+
+    def step(_: None, block: Parts) -> tuple[None, Parts]:
+        return None, [moveaxis(x, 0, int(as_rows)) for x in function(block)]
+
+    results = [moveaxis(x, 1 + as_rows, 0) for x in lax.scan(step, None, blocks)[1]]
+    return [_pad(x, 1, 0, columns - count * width) for x in _reshape(results, results[0].shape[0], count * width)]
 
 
 def _four_steps(z: Parts) -> Parts:
     n, columns = z[0].shape
     second, first = _balanced(n, 2)
-    z = _in_blocks(_forward, _reshape(z, first, second * columns))
-    z = _times(_reshape(z, first, second, columns), roots_of_unity(np.outer(range(first), range(second))[..., None], n))
-    z = _reshape([moveaxis(x, 1, 0) for x in z], second, first * columns)
-    return _reshape(_in_blocks(_forward, z), n, columns)
+    z = _in_blocks(_forward, _reshape(z, first, second * columns), columns == 1)
+    z = [moveaxis(x, 1, 0) for x in _reshape(z, first, second, columns)]
+    z = _times(z, roots_of_unity(np.outer(range(second), range(first))[..., None], n))
+    return _reshape(_in_blocks(_forward, _reshape(z, second, first * columns), False), n, columns)
 
 
 def _bluestein(z: Parts) -> Parts:
@@ -191,7 +203,7 @@ def _real_backward(z: Parts, n: int) -> Parts:
 def _along(function: Callable[[Parts], Parts], z: Parts, axis: int) -> Parts:
     z = [moveaxis(x, axis, 0) for x in z]
     n, *others = z[0].shape
-    z = _in_blocks(function, _reshape(z, n, math.prod(others)))
+    z = _in_blocks(function, _reshape(z, n, math.prod(others)), axis == len(others))
     return [moveaxis(x, 0, axis) for x in _reshape(z, z[0].shape[0], *others)]
 
 

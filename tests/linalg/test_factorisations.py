@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from matrices import adjoint, normal, positive, well_conditioned
+from matrices import adjoint, normal, positive, slow, well_conditioned
 from oracle import assert_close, check, check_error, x64
 
 import cotan
@@ -48,7 +48,8 @@ def compare(function, *args, tol=1e-9):
 
 @pytest.mark.parametrize("name", SQUARE)
 @pytest.mark.parametrize(
-    "shape, dtype", [((1, 1), "f8"), ((4, 4), "c16"), ((2, 3, 3), "f8"), ((11, 11), "f8"), ((2, 10, 10), "c16")]
+    "shape, dtype",
+    [slow((1, 1), "f8"), slow((4, 4), "c16"), ((2, 3, 3), "f8"), slow((11, 11), "f8"), ((2, 10, 10), "c16")],
 )
 def test_square(name, shape, dtype):
     function, make = SQUARE[name]
@@ -59,10 +60,10 @@ def test_square(name, shape, dtype):
 @pytest.mark.parametrize(
     "shape, dtype",
     [
-        ((1, 1), "f8"),
-        ((5, 3), "c16"),
+        slow((1, 1), "f8"),
+        slow((5, 3), "c16"),
         ((2, 1, 3, 5), "f8"),
-        ((12, 9), "f8"),
+        slow((12, 9), "f8"),
         ((2, 9, 12), "c16"),
         ((0, 3), "f8"),
         ((3, 0), "f8"),
@@ -75,7 +76,7 @@ def test_rectangular(name, shape, dtype):
         compare(RECTANGULAR[name], normal(*shape, dtype=dtype))
 
 
-@pytest.mark.parametrize("shape", [(4, 4), (70, 12, 12), (300, 3, 3), (150, 150), (0, 2, 2), (0, 0)])
+@pytest.mark.parametrize("shape", [(4, 4), (260, 9, 9), (300, 3, 3), (150, 150), (0, 2, 2), (0, 0)])
 def test_single_precision(shape):
     def residuals(a, p):
         (factors, _, order), root, (q, r), (u, s, vh), (v, w) = (
@@ -95,7 +96,7 @@ def test_single_precision(shape):
             assert_close(residual, np.zeros(shape, np.float32), 5e-5)
 
 
-@pytest.mark.parametrize("n, k, dtype", [(3, 2, "c16"), (10, 1, "c16"), (10, 4, "f8")])
+@pytest.mark.parametrize("n, k, dtype", [(3, 2, "c16"), (10, 1, "f8"), slow(10, 1, "c16"), (10, 4, "f8")])
 def test_triangular_solve(n, k, dtype):
     names = "left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal"
     options = [dict(zip(names, flags)) for flags in itertools.product([False, True], repeat=5)]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from matrices import normal, positive, well_conditioned
+from matrices import normal, positive, slow, well_conditioned
 from oracle import assert_close, check, check_error, x64
 
 import cotan
@@ -48,14 +48,14 @@ def compare(function, *args, tol=None):
 
 
 @pytest.mark.parametrize("name", OF_SQUARE)
-@pytest.mark.parametrize("shape, dtype", [((2, 2), "f8"), ((2, 3, 3), "c16"), ((2, 10, 10), "f8")])
+@pytest.mark.parametrize("shape, dtype", [((2, 2), "f8"), slow((2, 3, 3), "c16"), ((2, 10, 10), "f8")])
 def test_square(name, shape, dtype):
     with x64():
         compare(OF_SQUARE[name], well_conditioned(*shape, dtype=dtype), tol=1e-9)
 
 
 @pytest.mark.parametrize("name", OF_ANY)
-@pytest.mark.parametrize("shape, dtype", [((5, 3), "f4"), ((2, 3, 4), "c8")])
+@pytest.mark.parametrize("shape, dtype", [((5, 3), "f4"), slow((2, 3, 4), "c8")])
 def test_any_shape(name, shape, dtype):
     compare(OF_ANY[name], well_conditioned(*shape, dtype=dtype), tol=1e-4)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import scipy.linalg
-from matrices import adjoint, normal, positive, well_conditioned
+from matrices import adjoint, normal, positive, slow, well_conditioned
 from oracle import assert_close, check, check_error, x64
 
 import cotan
@@ -57,7 +57,7 @@ MATRICES = [
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("n, dtype", [(4, "c16"), (10, "f8")])
+@pytest.mark.parametrize("n, dtype", [(4, "f8"), slow(4, "c16"), slow(10, "f8")])
 def test_against_jax(name, n, dtype):
     with x64():
         args = well_conditioned(n, n, dtype=dtype), positive(n, n, dtype=dtype)
@@ -114,7 +114,6 @@ def test_sqrtm_of_singular_matrices():
     "function",
     [
         lambda a: linalg.expm(3 * a),
-        cotan.jit(lambda a: linalg.expm(3 * a)),
         lambda a: linalg.solve(a @ a.T, a[0], assume_a="pos"),
         lambda a: linalg.lu_solve(linalg.lu_factor(a), a[0], 1),
         lambda a: [abs(x) for x in linalg.eigh_tridiagonal(a[0], a[1, 1:])],

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.interpolate
 import scipy.signal
-from matrices import normal
+from matrices import normal, slow
 from oracle import assert_close, check, check_error, lookup
 
 import cotan
@@ -42,10 +42,10 @@ def test_detrend():
 @pytest.mark.parametrize(
     "options",
     [
-        {"nperseg": 8},
+        slow({"nperseg": 8}),
         {"nperseg": 7, "noverlap": 2, "nfft": 11, "fs": 3.0, "detrend": "linear"},
         {"nperseg": 8, "window": ("tukey", 0.3), "return_onesided": False, "detrend": False},
-        {"nperseg": 6, "window": np.hamming(6), "detrend": lambda x: x * 2},
+        slow({"nperseg": 6, "window": np.hamming(6), "detrend": lambda x: x * 2}),
     ],
 )
 def test_spectra(options):

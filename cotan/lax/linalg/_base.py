@@ -20,8 +20,8 @@ from cotan.lax.linalg._matrix import cast, is_complex, nan_of, where
 Results = list[tuple[Shape, DType]]
 
 _UNROLLED = 8  # the largest matrix that is always factored inline
-_UNROLLED_IN_BATCH = 16  # the same, where a batch fills the vector lanes
-_FULL_BATCH = 64
+_UNROLLED_IN_BATCH = 12  # the same, where a batch fills the vector lanes
+_FULL_BATCH = 256
 
 
 def is_small(size: int, batch: Shape) -> bool:
