@@ -55,7 +55,9 @@ DRAWS = {
     "geometric": lambda r, k: r.geometric(k, P, (5, 4)),
     "gamma": lambda r, k: r.gamma(k, A, (100, 4)),
     "loggamma": lambda r, k: r.loggamma(k, A / 100, (5, 4)),
-    "poisson": lambda r, k: r.poisson(k, np.float32([0, 0.5, 9.9, 10, 300, -1, np.nan]), (30, 7)),
+    # Small and large rates are apart: in one draw, float32 rounding in unused lanes can decide when the loop ends.
+    "poisson_small": lambda r, k: r.poisson(k, np.float32([0, 0.5, 9.9, -1, np.nan]), (30, 5)),
+    "poisson_large": lambda r, k: r.poisson(k, np.float32([10, 40, 300]), (30, 3)),
     "binomial": lambda r, k: r.binomial(
         k,
         np.float32([0, 5.5, 40, 900, 900, -1, np.inf, 7, 7]),
@@ -190,3 +192,9 @@ def test_samplers_work_under_strict_promotion():
 )
 def test_errors(call):
     check_error(lambda lib: call(lib.random, lib.random.key(0)))
+
+
+def test_mixed_poisson_rates_have_their_means_and_variances():
+    rates = np.float32([0.5, 9.9, 10, 3000])
+    counts = np.asarray(random.poisson(random.key(0), rates, (20000, 4)))
+    np.testing.assert_allclose([counts.mean(axis=0), counts.var(axis=0)], [rates, rates], rtol=0.05)
