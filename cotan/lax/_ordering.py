@@ -12,7 +12,6 @@ from cotan._core.avals import ShapedArray
 from cotan.lax import _creation, _reductions, _shapes, _slicing
 from cotan.lax import _formula as F
 from cotan.lax._addressing import PROMISE_IN_BOUNDS, ScatterDimensionNumbers
-from cotan.lax._cond import cond
 from cotan.lax._cumulative import cumsum
 from cotan.lax._dynamic import read_element, write_element
 from cotan.lax._formula import Term
@@ -20,6 +19,7 @@ from cotan.lax._gather import take_along
 from cotan.lax._scan import scan
 from cotan.lax._scatter import scatter, scatter_add
 from cotan.lax._typed import counting, index_dtype, over_rows
+from cotan.lax._while import while_loop
 
 _COUNTED = 192  # the longest row in which comparing all pairs, in vectors, beats a radix sort
 _MOST_DIGIT_BITS = 11  # more buckets than this gives would not stay in the first-level cache
@@ -160,25 +160,26 @@ def _best_by_rounds(row: Any, k: int) -> Any:
 
 def _best_by_insertion(row: Any, k: int) -> Any:
     """Keep the best so far in order. Most elements are no better than the last of those, and cost one comparison."""
-    keys = ordered_key(row, total=True)
+    keys, length = ordered_key(row, total=True), typeof(row).size
 
-    def insert(best: Any, key: Any, position: Any) -> list[Any]:
-        slots = Term(counting((k,)))
-        ahead = (Term(best[0]) >= Term(key)) & (slots < Term(position))
+    def insert(state: Any) -> tuple[list[Any], Any]:
+        best, position = state[0], Term(state[1])
+        key, slots = Term(read_element(keys.value, position.value)), Term(counting((k,)))
+        ahead = (Term(best[0]) >= key) & (slots < position)
         place = Term(_reductions.reduce_sum(ahead.astype(dtypes.int32).value, (0,)))
         updated = []
         for kept, new in zip(best, (key, position)):
-            moved = _slicing.pad(kept, scalar_like(kept, 0), [(1, -1, 0)])
-            updated.append(F.where(slots < place, Term(kept), F.where(slots == place, Term(new), Term(moved))).value)
-        return updated
+            moved = Term(_slicing.pad(kept, scalar_like(kept, 0), [(1, -1, 0)]))
+            updated.append(F.where(slots < place, Term(kept), F.where(slots == place, new, moved)).value)
+        worst = Term(_slicing.index_in_dim(updated[0], -1, keepdims=False))
 
-    def step(best: Any, item: Any) -> tuple[Any, None]:
-        key, position = map(Term, item)
-        enters = (key > Term(_slicing.index_in_dim(best[0], -1, keepdims=False))) | (position < k)
-        return cond(enters.value, insert, lambda best, *_: best, best, *item), None
+        def stays_out(i: Any) -> Any:
+            return ((Term(read_element(keys.value, i)) <= worst) & (Term(i) >= k) & (Term(i) < length)).value
+
+        return updated, while_loop(stays_out, lambda i: (Term(i) + 1).value, (position + 1).value)
 
     empty = [_creation.zeros(ShapedArray((k,), dtype)) for dtype in (keys.dtype, dtypes.int32)]
-    return scan(step, empty, (keys.value, counting(typeof(row).shape)))[0][1]
+    return while_loop(lambda state: (Term(state[1]) < length).value, insert, (empty, _index(0)))[0][1]
 
 
 def best_in_rows(x: Any, k: int) -> Any:

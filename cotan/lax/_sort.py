@@ -97,7 +97,14 @@ class TopK(Builtin):
         if keys.dtype.kind == "f":
             bits = keys.view(f"i{keys.itemsize}")
             keys = np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
-        order = np.argsort(~keys, axis, kind="stable")[(slice(None),) * axis + (slice(k),)]
+        keys, first = ~keys, (slice(None),) * axis + (slice(k),)
+        if keys.itemsize < 8 and k:
+            # With its position in the same word no two keys are equal, so a partial sort is stable.
+            positions = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
+            words = (keys.astype(np.int64) << 31) | positions
+            order = np.sort(np.partition(words, k - 1, axis)[first], axis) & (2**31 - 1)
+        else:
+            order = np.argsort(keys, axis, kind="stable")[first]
         return [np.take_along_axis(x, order, axis), order]
 
     def expand(self, x: Any, *, k: int, axis: int) -> list[Any]:

@@ -48,7 +48,7 @@ class Windows(NamedTuple):
         for field, values in zip(self._fields, self):
             if len(values) != len(shape):
                 raise TypeError(f"reduce_window needs {field} for each axis of the shape {shape}, got {values}.")
-            if field != "padding" and min(values, default=1) < 1:  # type: ignore[type-var]
+            if field != "padding" and np.min(values, initial=1) < 1:
                 raise TypeError(f"The {field} of reduce_window must be positive, got {values}.")
         return window_counts(shape, *self)
 

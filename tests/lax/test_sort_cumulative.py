@@ -43,7 +43,7 @@ def test_several_keys(shape):
 
 
 @pytest.mark.parametrize(("length", "k"), [(6, 0), (6, 6), (40, 3), (40, 20), (400, 12), (400, 100)])
-@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.uint32, np.float32, np.float64])
 def test_top_k(dtype, length, k):
     with x64():
         x = awkward((3, length), dtype)
