@@ -12,6 +12,7 @@ from cotan._core.config import Option
 
 __all__ = [
     "no_tracing",
+    "allow_f16_reductions",
     "checking_leaks",
     "debug_key_reuse",
     "disable_jit",

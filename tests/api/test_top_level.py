@@ -145,8 +145,8 @@ def test_key_reuse():
             with pytest.raises(cotan.errors.KeyReuseError, match="already used at .*test_top_level.py"):
                 function(random.key(0))
         key = random.key(0)
-        assert random.normal(random.clone(key)) == cotan.lax.cond(
-            True, lambda: random.normal(key), lambda: random.normal(key)
+        assert random.bits(random.clone(key)) == cotan.lax.cond(
+            True, lambda: random.bits(key), lambda: random.bits(key)
         )
 
 
@@ -162,3 +162,14 @@ def test_a_platform_that_is_absent_is_named():
         cotan.default_backend()
     with cotan._core.devices.platforms("cuda,cpu"):
         assert cotan.default_backend() == "cpu"
+
+
+def test_options_that_forbid_things():
+    with cotan.allow_f16_reductions(False), pytest.raises(ValueError, match="float16"):
+        cotan.lax.reduce_sum(np.ones(2, np.float16), (0,))
+    double = cotan.jit(lambda x: 2 * x)
+    assert double(1) == 2
+    with cotan.no_tracing(True):
+        assert double(2) == 4
+        with pytest.raises(RuntimeError, match="has to be traced"):
+            double(2.0)
