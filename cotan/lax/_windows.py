@@ -45,10 +45,10 @@ class Windows(NamedTuple):
 
     def counts(self, shape: Shape) -> Shape:
         """How many windows an operand of this shape has along each axis, after checking that they can lie in it."""
-        for field, values in zip(self._fields, self):
+        for field, values in self._asdict().items():
             if len(values) != len(shape):
                 raise TypeError(f"reduce_window needs {field} for each axis of the shape {shape}, got {values}.")
-            if field != "padding" and np.min(values, initial=1) < 1:
+            if field != "padding" and min(values, default=1) < 1:
                 raise TypeError(f"The {field} of reduce_window must be positive, got {values}.")
         return window_counts(shape, *self)
 
