@@ -124,7 +124,8 @@ class NamedSharding(Sharding):
 
     def update(self, **changes: Any) -> "NamedSharding":
         """A copy with the given fields replaced."""
-        return NamedSharding(**{"mesh": self.mesh, "spec": self.spec, "memory_kind": self.memory_kind} | changes)
+        fields: dict[str, Any] = {"mesh": self.mesh, "spec": self.spec, "memory_kind": self.memory_kind}
+        return NamedSharding(**fields | changes)
 
     def __repr__(self) -> str:
         return f"NamedSharding(mesh={self.mesh}, spec={self.spec})"

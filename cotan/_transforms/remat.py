@@ -98,9 +98,16 @@ def checkpoint(
     return transformed(fun, checkpointed, "The checkpointed version")
 
 
-def remat(fun: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Another name for `checkpoint`."""
-    return checkpoint(fun, **options)
+def remat(
+    fun: Callable[..., Any],
+    *,
+    prevent_cse: bool | Sequence[bool] = True,
+    policy: Policy | None = None,
+    static_argnums: int | Sequence[int] = (),
+    concrete: bool = False,
+) -> Callable[..., Any]:
+    """The older name of `checkpoint`, which lacks its `static_argnames`."""
+    return checkpoint(fun, prevent_cse=prevent_cse, policy=policy, static_argnums=static_argnums, concrete=concrete)
 
 
 def checkpoint_name(x: PyTree, name: str) -> PyTree:
