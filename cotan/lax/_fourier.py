@@ -19,7 +19,6 @@ from cotan.interpreters.batching import moveaxis
 
 Parts = Sequence[Array]  # the real and the imaginary part of an array, or a real array alone
 
-_RADIX = 16  # the longest transform that a pass does, unless the length is prime
 _LARGEST_PRIME = 127  # beyond which a convolution costs less than a matrix
 _LONGEST_PASSES = 1024  # beyond which the passes' matrices crowd the cache
 _LONGEST_COLUMNS = 1 << 14  # beyond which no block fits in the cache
@@ -50,11 +49,12 @@ def fast_length(n: int) -> int:
     return min(odd << ((n - 1) // odd).bit_length() for odd in (1, 3, 5, 7, 9, 15))
 
 
-def _radices(n: int) -> list[int]:
-    """The fewest passes for a length."""
-    primes = _prime_factors(n)
-    choices = (_balanced(n, count) for count in range(1, len(primes) + 1))
-    return next(radices for radices in choices if all(r <= _RADIX or r in primes for r in radices))
+def _radices(n: int, columns: int) -> list[int]:
+    """The cheapest passes for a length. Each costs its radix in arithmetic, and about two more in loads and stores."""
+    if columns < _LANES:
+        return [n]
+    choices = [_balanced(n, count) for count in range(1, len(_prime_factors(n)) + 1)]
+    return min(choices, key=lambda radices: sum(radices) + 2 * len(radices))
 
 
 def roots_of_unity(powers: np.ndarray, n: int) -> np.ndarray:
@@ -92,22 +92,23 @@ def _pass_matrices(radices: tuple[int, ...], dtype: np.dtype) -> Array:
     frequency, digit = np.ogrid[:radix, :radix]
     w = roots_of_unity(frequency * (digit * rest + positions), radix * rest)
     blocks = np.block([[w.real, -w.imag], [w.imag, w.real]]).reshape(rest, 2 * radix, 2, radix).swapaxes(2, 3)
-    value = np.ascontiguousarray(blocks, dtype).reshape(rest, 2 * radix, 2 * radix)
+    value = np.ascontiguousarray(blocks, dtype).reshape(*radices[:0:-1], 2 * radix, 2 * radix)
     return ArrayImpl(ShapedArray(value.shape, dtype), value)
 
 
 def _passes(z: Parts) -> Parts:
     n, columns = z[0].shape
-    radices = tuple(_radices(n))
-    # The axes are the digits of the position in reverse, the part, the frequencies found so far, and the columns.
+    radices = tuple(_radices(n, columns))
+    state = lax.concatenate(_reshape(z, radices[0], 1, n // radices[0] * columns), 1)
+    # The axes become the digits of the position in reverse, the part, the frequencies found so far, and the columns.
     # A pass replaces the last digit, so it reads the one before just as that was written.
-    order = (*reversed(range(len(radices))), len(radices))
-    z = [lax.transpose(x, order) for x in _reshape(z, *radices, columns)]
-    state = lax.concatenate([lax.expand_dims(x, (len(radices),)) for x in z], len(radices))
+    state = lax.reshape(state, (2 * radices[0], *radices[1:], columns))
+    state = lax.transpose(state, (*reversed(range(len(radices))), len(radices)))
     for done in range(len(radices)):
         matrices = _pass_matrices(radices[done:], state.dtype)
-        state = lax.reshape(state, (*matrices.shape[:2], math.prod(radices[:done]) * columns))
-        state = lax.dot_general(matrices, state, (((2,), (1,)), ((0,), (0,))), precision="highest")
+        state = lax.reshape(state, (*matrices.shape[:-1], math.prod(radices[:done]) * columns))
+        batch = tuple(range(state.ndim - 2))
+        state = lax.dot_general(matrices, state, (((len(batch) + 1,), (len(batch),)), (batch, batch)), "highest")
     state = lax.reshape(state, (2, n, columns))
     return [lax.index_in_dim(state, part, keepdims=False) for part in range(2)]
 
@@ -155,9 +156,10 @@ def _forward(z: Parts) -> Parts:
     n, columns = z[0].shape
     if n == 1:
         return z
-    if _prime_factors(n)[-1] > _LARGEST_PRIME:
+    primes = _prime_factors(n)
+    if primes[-1] > _LARGEST_PRIME:
         return _bluestein(z)
-    if len(_radices(n)) == 1 or (n <= _LONGEST_PASSES and columns >= _LANES):
+    if n <= _LANES or primes == [n] or (n <= _LONGEST_PASSES and columns >= _LANES):
         return _passes(z)
     return _four_steps(z)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cotan import numpy as jnp
+from cotan import numpy_dtype_promotion
 from cotan._core.array import Array
 from cotan._core.source import with_user_line
 from cotan._core.tree import register_pytree_node
@@ -78,7 +79,8 @@ class RegularGridInterpolator:
             cell, fraction = located[len(indices)]
             if method == "nearest":
                 return blend((*indices, jnp.where(fraction <= 0.5, cell, cell + 1)))
-            return (1 - fraction[spread]) * blend((*indices, cell)) + fraction[spread] * blend((*indices, cell + 1))
+            with numpy_dtype_promotion("standard"):  # The values may be complex.
+                return (1 - fraction[spread]) * blend((*indices, cell)) + fraction[spread] * blend((*indices, cell + 1))
 
         result = blend(())
         if self.fill_value is None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cotan import lax
+from cotan import lax, numpy_dtype_promotion
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
@@ -65,7 +65,8 @@ def map_coordinates(
             return sample([*indices, lax.round(point).astype(np.int32)])
         below = jnp.floor(point)
         index, fraction = below.astype(np.int32), point - below
-        return (1 - fraction) * sample([*indices, index]) + fraction * sample([*indices, index + 1])
+        with numpy_dtype_promotion("standard"):  # The values may be integers or complex.
+            return (1 - fraction) * sample([*indices, index]) + fraction * sample([*indices, index + 1])
 
     result = sample([])
     if dtypes.is_integer(values.dtype) and dtypes.is_inexact(result.dtype):

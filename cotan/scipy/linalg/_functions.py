@@ -142,7 +142,9 @@ def funm(A: ArrayLike, func: Callable[[Array], Array], disp: bool = True) -> Any
 
     def step(f: Array, j: Array) -> Array:
         coupling = _column(triu(t, 1), j)
-        return _solve_above(t, _column(gaps, j), matmul(f, coupling) - coupling * values[j], j) + _column(f, j)
+        return _solve_above(
+            t, _column(gaps, j), matmul(f, coupling) - coupling * _column(transposed(values), j), j
+        ) + _column(f, j)
 
     result = matmul(matmul(z, _by_columns(step, where(on_diagonal(t.shape), values, 0))), adjoint(z))
     if disp:
