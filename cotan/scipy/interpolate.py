@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from cotan import numpy as jnp
-from cotan import numpy_dtype_promotion
 from cotan._core.array import Array
+from cotan._core.config import numpy_dtype_promotion
 from cotan._core.source import with_user_line
 from cotan._core.tree import register_pytree_node
 from cotan._core.typing import ArrayLike

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cotan import lax, numpy_dtype_promotion
+from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
+from cotan._core.config import numpy_dtype_promotion
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
 from cotan.numpy._promotion import broadcast_together
