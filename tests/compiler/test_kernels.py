@@ -1,0 +1,142 @@
+"""Compiled kernels against NumPy, at the edges of their tiles and of their types."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import cotan
+import cotan.numpy as jnp
+from cotan import lax
+from cotan._core import config
+
+rng = np.random.default_rng(0)
+
+
+def interpreted(function, *args):
+    with config.interpret(True):
+        return cotan.jit(function)(*args)
+
+
+@pytest.mark.parametrize("target", ["host", "128"])
+@pytest.mark.parametrize("subscripts", ["ik,kj->ij", "ki,kj->ij", "ik,jk->ji", "bik,kbj->ibj", "kil,lkj->ij"])
+def test_products_of_odd_sizes(subscripts, target):
+    chooser = random.Random(subscripts + target)
+    for dtype in "float32", "float64", "int32", "float32":
+        sizes = {name: chooser.choice([2, 7, 33, 150, 301]) for name in "ij"} | {"k": chooser.choice([5, 64, 1100])}
+        sizes |= {"b": 3, "l": 2}
+        a, b = (
+            rng.integers(-4, 5, [sizes[n] for n in names]).astype(dtype)
+            for names in subscripts.split("->")[0].split(",")
+        )
+        with config.cpu_target(target), cotan.enable_x64(True):
+            ours = cotan.jit(lambda a, b: jnp.einsum(subscripts, a, b))(a, b)
+        np.testing.assert_array_equal(ours, np.einsum(subscripts, a, b, optimize=True))
+
+
+@pytest.mark.parametrize("columns", [100, 128])
+def test_a_loop_of_products_with_packed_weights(columns):
+    def run(w, xs):
+        def step(total, x):
+            return total + x.T @ (x @ w.T), x @ w.T
+
+        return lax.scan(step, jnp.zeros((70, columns)), xs)
+
+    w, xs = (rng.integers(-3, 4, shape).astype("f") for shape in ((columns, 70), (4, 9, 70)))
+    total, ys = cotan.jit(run)(w, xs)
+    np.testing.assert_array_equal(ys, xs @ w.T)
+    np.testing.assert_array_equal(total, (xs.mT @ (xs @ w.T)).sum(0))
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2, 5])
+def test_carries_that_trade_buffers(steps):
+    def run(u, v, count):
+        inner = lambda _, x: x[::-1] + 1
+        return lax.fori_loop(0, count, lambda _, s: (lax.fori_loop(0, 3, inner, s[1]), s[0][::-1] * 2), (u, v))
+
+    args = *rng.integers(0, 9, (2, 999)).astype("i"), steps
+    np.testing.assert_array_equal(cotan.jit(run)(*args), interpreted(run, *args))
+
+
+@pytest.mark.parametrize("shape", [(1000,), (37, 29)])
+def test_batched_while_in_slices(shape):
+    def count(n, limit):
+        step = lambda s: (jnp.where(s[0] % 2 == 0, s[0] // 2, 3 * s[0] + 1), s[1] + 1)
+        return lax.while_loop(lambda s: (s[0] != 1) & (s[1] < limit), step, (n, 0))
+
+    args = rng.integers(1, 500, (2, *shape)).astype("i")
+    np.testing.assert_array_equal(cotan.jit(jnp.vectorize(count))(*args), interpreted(jnp.vectorize(count), *args))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64"])
+def test_integer_operations_at_their_limits(dtype):
+    info = np.iinfo(dtype)
+    values = np.array([info.min, info.min + 1, info.max, 0, 1, 2, 7, 8, 31, 32, 64, -(info.min < 0)], dtype)
+    x, y = map(np.array, zip(*itertools.product(values, values)))
+    names = "div rem shift_left shift_right_logical shift_right_arithmetic max lt".split()
+
+    def everything(x, y):
+        return [getattr(lax, name)(x, y) for name in names] + [lax.clz(x), lax.population_count(x), -x, abs(x), x // 3]
+
+    with cotan.enable_x64(True):
+        for ours, theirs in zip(cotan.jit(everything)(x, y), interpreted(everything, x, y)):
+            np.testing.assert_array_equal(ours, theirs)
+
+
+SPECIAL = np.float32([0, -0.0, 0.5, -2.5, 1.5, 127.9, -129, 7e4, 2**31, -(2**31), 1e30, 1e-40, np.inf, -np.inf, np.nan])
+
+
+@pytest.mark.parametrize(
+    "dtype", "bool int4 int8 uint8 int32 uint32 float16 bfloat16 float8_e4m3fn float8_e5m2".split()
+)
+def test_conversions_of_special_values(dtype):
+    there_and_back = lambda x: x.astype(getattr(jnp, dtype)).astype("float32")
+    np.testing.assert_array_equal(cotan.jit(there_and_back)(SPECIAL), interpreted(there_and_back, SPECIAL))
+
+
+@pytest.mark.parametrize("exponent", [0.5, -0.5, 1.5, -1.0, 2.0, 3.0, -2.5])
+def test_constant_powers_of_special_values(exponent):
+    with np.errstate(all="ignore"):
+        expected = np.power(SPECIAL, np.full_like(SPECIAL, exponent))
+    ours = np.asarray(cotan.jit(lambda x: lax.pow(x, exponent))(SPECIAL))
+    np.testing.assert_allclose(ours, expected, rtol=3e-7)
+    np.testing.assert_array_equal(np.signbit(ours[~np.isnan(ours)]), np.signbit(expected[~np.isnan(expected)]))
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_extremes_keep_nan(axis):
+    x = rng.standard_normal((700, 301)).astype("f")
+    x[5, 300] = x[699, 0] = np.nan
+    np.testing.assert_array_equal(cotan.jit(lambda x: (x.max(axis), x.min(axis)))(x), (x.max(axis), x.min(axis)))
+
+
+@pytest.mark.parametrize(
+    "shape, axis", [((20_000_003,), 0), ((3_000_001, 3), 0), ((400_000, 40), 0), ((3, 5_000_011), 1)]
+)
+def test_long_sums_are_accurate(shape, axis):
+    total = cotan.jit(lambda x: x.sum(axis))(np.full(shape, 0.1, "f"))
+    np.testing.assert_allclose(total, 0.1 * shape[axis], rtol=5e-5)
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    def function(x, w, ids):
+        y = cotan.nn.softmax(x @ w)
+        return y.sum(), y.sum(0), x.T @ y, jnp.cumsum(x), cotan.ops.segment_sum(x, ids, 7)
+
+    args = rng.standard_normal((2000, 700), "f"), rng.standard_normal((700, 130), "f"), rng.integers(0, 7, 2000, "i")
+    results = []
+    for threads in 1, 2, 5, 64:
+        with config.num_threads(threads):
+            results.append([np.asarray(x).tobytes() for x in cotan.jit(function)(*args)])
+    assert results[1:] == results[:1] * 3
+
+
+def test_a_very_long_chain_compiles():
+    def chain(x):
+        for n in range(3000):
+            x = (x * 3 + n) % 1009 if n % 50 == 0 else x + 1
+        return x
+
+    x = np.arange(40, dtype="i")
+    np.testing.assert_array_equal(cotan.jit(chain)(x), chain(x))
