@@ -123,6 +123,7 @@ class Product(NamedTuple):
     offsets: tuple[int, int]
     moving: bool  # whether two more offsets are given at run time
     panel: int = 0  # if not 0, `right` is stored as [batch, column // panel, k, column % panel]
+    paired: bool = False  # whether each element holds two terms of 16 bits: bfloat16 for floats, and int16 for integers
     adds: bool = False  # whether to add to what `out` holds
 
     @property

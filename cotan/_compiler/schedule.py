@@ -12,13 +12,14 @@ SHUFFLED = 8  # the largest stride that is read or written with whole vectors an
 TASK_CYCLES = 6000  # the least work that is worth handing to another thread
 MAX_TASKS = 256
 _ENOUGH_ROWS = 256
-_LONGEST_CHAIN = 2048  # terms added one after another in a register, so that rounding errors stay small
+LONGEST_CHAIN = 2048  # terms added one after another in a register, so that rounding errors stay small
 
 
 class Machine(NamedTuple):
     vector_bytes: int
     registers: int
     threads: int  # only for dividing work whose result does not depend on the division
+    paired: tuple[str, ...] = ()  # the 16-bit types that products can take two terms of at a time
 
 
 class Schedule(NamedTuple):
@@ -112,7 +113,7 @@ def _cycles(kernel: Kernel, schedule: Schedule, masks: list[int]) -> float:
         memory = 10 if stride == 0 else access(write.slot, write.position) * (2 if write.combine else 1)
         total += trips[depth] * memory + (trips[-1] if depth < len(order) else 0)
         vertical = vector is not None and vector in order[:depth] and kernel.slots[write.slot][0][0] == "f"
-        if vertical and trips[-1] > _LONGEST_CHAIN * trips[depth]:
+        if vertical and trips[-1] > LONGEST_CHAIN * trips[depth]:
             return math.inf
         if write.reduces and depth and not ix.axis_stride(write.position, order[0]) and kernel.extents[order[0]] < 32:
             total *= 1.5  # so few rows cannot be shared among threads

@@ -215,8 +215,8 @@ num_threads = Option(
 cpu_target = Option(
     "cotan_cpu_target",
     "host",
-    "The widest vector instructions to generate.",
+    "The width of the vectors to generate code for.",
     traced=True,
-    choices=("host", "avx2", "128"),
+    choices=("host", "512", "avx2", "128"),
 )
 debug = Option("cotan_debug", "", "Compiler stages to print: any of program, kernels, llvm and time, or 1 for all.")

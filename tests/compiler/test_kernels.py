@@ -19,7 +19,7 @@ def interpreted(function, *args):
         return cotan.jit(function)(*args)
 
 
-@pytest.mark.parametrize("target", ["host", "128"])
+@pytest.mark.parametrize("target", ["host", "512", "128"])
 @pytest.mark.parametrize("subscripts", ["ik,kj->ij", "ki,kj->ij", "ik,jk->ji", "bik,kbj->ibj", "kil,lkj->ij"])
 def test_products_of_odd_sizes(subscripts, target):
     chooser = random.Random(subscripts + target)
@@ -140,3 +140,27 @@ def test_a_very_long_chain_compiles():
 
     x = np.arange(40, dtype="i")
     np.testing.assert_array_equal(cotan.jit(chain)(x), chain(x))
+
+
+@pytest.mark.parametrize("target", ["host", "128"])
+@pytest.mark.parametrize(
+    "left, right, result", [("int8", "int8", "int32"), ("uint8", "uint8", "int32"), ("bfloat16",) * 2 + ("float32",)]
+)
+def test_narrow_products(left, right, result, target):
+    a, b = (
+        rng.integers(-128, 128, (45, 67)).astype(getattr(jnp, left)),
+        rng.integers(-128, 128, (67, 50)).astype(getattr(jnp, right)),
+    )
+    with config.cpu_target(target):
+        ours = cotan.jit(lambda a, b: [lax.dot(x, y, preferred_element_type=result) for x, y in ((a, b), (b.T, a.T))])(
+            a, b
+        )
+    np.testing.assert_array_equal(ours[0], a.astype(result) @ b.astype(result))
+    np.testing.assert_array_equal(ours[1].T, ours[0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bool", "int16"])
+@pytest.mark.parametrize("count", [2, 3, 5])
+def test_interleaved_stores(count, dtype):
+    parts = list(rng.integers(0, 3, (count, 77, 13)).astype(dtype))
+    np.testing.assert_array_equal(cotan.jit(lambda parts: jnp.stack(parts, -1))(parts), np.stack(parts, -1))

@@ -5,7 +5,7 @@ import random_programs
 
 from cotan._core import config
 
-TARGETS = ["host", "avx2", "128"]
+TARGETS = ["512", "avx2", "128"]
 
 
 def run(target, seeds):

@@ -145,7 +145,7 @@ class Access:
                 self.store(slot, position, value, None)
         elif stride == 0:
             f.store(x, scalar, 1, f.offset(pointer, self.first_lane(position), scalar))
-        elif stride is None or not -1 <= stride <= SHUFFLED:
+        elif stride is None or not -1 <= stride <= (SHUFFLED if self.operations.target.has_masks else 1):
             f.do(
                 f"call void @llvm.masked.scatter({vector_of(scalar, lanes)} {x}, {self._scattered(slot, position, self.active(guard))})"
             )
@@ -164,3 +164,15 @@ class Access:
             else:
                 x = f.shuffle(vector_of(scalar, lanes), x, "poison", [n // stride for n in range(lanes * stride)])
                 f.store(x, scalar, lanes * stride, start, self._spread_mask(mask, stride, False))
+
+    def store_interleaved(self, slot: int, position: ix.Index, values: Sequence[Value]) -> None:
+        """Store each lane of the values in turn, from `position` on."""
+        f, lanes, count, scalar = self.f, self.lanes, len(values), MEMORY_TYPES[values[0].dtype]
+        parts, width = [self.as_stored(value, lanes) for value in values], lanes
+        while len(parts) > 1:
+            pairs = zip(parts[::2], [*parts[1::2], "poison"])
+            parts, width = [f.shuffle(vector_of(scalar, width), *pair, range(2 * width)) for pair in pairs], 2 * width
+        order = [n % count * lanes + n // count for n in range(lanes * count)]
+        mask = self.mask and f.shuffle(f"<{lanes} x i1>", self.mask, "poison", [n % lanes for n in order])
+        start = f.offset(self.pointers[slot], self.first_lane(position), scalar)
+        f.store(f.shuffle(vector_of(scalar, width), parts[0], "poison", order), scalar, lanes * count, start, mask)

@@ -58,7 +58,7 @@ class Lowering:
     def __init__(self, jaxpr: ClosedJaxpr, donated: Sequence[int] = ()) -> None:
         self.jaxpr, self.donated, self.times = jaxpr, tuple(donated), dict[str, float]()
         self.target, self.threads = target_for(settings.cotan_cpu_target), thread_count()
-        self.machine = Machine(self.target.vector_bytes, self.target.registers, self.threads)
+        self.machine = Machine(self.target.vector_bytes, self.target.registers, self.threads, self.target.paired)
         self.graph: Graph = self._timed("translate", translate, jaxpr, self.machine)
         self.nodes: list[Node] = self._timed("simplify", simplify, self.graph)
         self.constants = [node.attr for node in self.nodes if node.op == "data"]

@@ -56,7 +56,21 @@ def _pack(bits: str, size: str) -> tuple[Function, str]:
     return f, "ptr %source, i64 %stride, i64 %depth, i64 %columns, ptr %panels"
 
 
-def _product(dtype: str, height: str, vectors: str, size: str, edge: str) -> tuple[Function, str]:
+def _multiply_add(f: Function, scalar: str, lanes: int, paired: bool, a: str, b: str, total: str) -> str:
+    kind, is_integer = vector_of(scalar, lanes), scalar[0] == "i"
+    if not paired and not is_integer:
+        return f(f"call {kind} @llvm.fmuladd({kind} {a}, {kind} {b}, {kind} {total})")
+    if not paired:
+        return f(f"add {kind} {total}, {f(f'mul {kind} {a}, {b}')}")
+    halves = vector_of("i16" if is_integer else "bfloat", 2 * lanes)
+    pairs = ", ".join(f"{halves} {f.once(f'bitcast {kind} {x} to {halves}')}" for x in (a, b))
+    if not is_integer:
+        return f(f"call {kind} @llvm.x86.avx512bf16.dpbf16ps.512({kind} {total}, {pairs})")
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+    return f(f"add {kind} {total}, {f(f'call {kind} @llvm.x86.{name}({pairs})')}")
+
+
+def _product(dtype: str, terms: str, height: str, vectors: str, size: str, edge: str) -> tuple[Function, str]:
     """A row of register tiles: `out[i, j] (+)= sum over k of left[i][offsets[k]] * right[k * stride + j]`.
 
     The tiles are `%panel_stride` apart in `right`. Only the first `%rows` rows are stored. With an edge, the last
@@ -79,12 +93,7 @@ def _product(dtype: str, height: str, vectors: str, size: str, edge: str) -> tup
             for i, start in enumerate(starts):
                 factor = f.splat(f.load(scalar, 1, f.offset(start, offset, scalar)), scalar, lanes)
                 for n, column in enumerate(columns, i * across):
-                    if floating:
-                        totals[n] = f(
-                            f"call {kind} @llvm.fmuladd({kind} {factor}, {kind} {column}, {kind} {totals[n]})"
-                        )
-                    else:
-                        totals[n] = f(f"add {kind} {totals[n]}, {f(f'mul {kind} {factor}, {column}')}")
+                    totals[n] = _multiply_add(f, scalar, lanes, terms == "paired", factor, column, totals[n])
             k.carried = [f.offset(right, "%stride", scalar), *totals]
 
         # The tile is stored through memory, in a loop: that costs a few cycles, and halves the time to compile.

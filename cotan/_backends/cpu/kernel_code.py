@@ -1,6 +1,7 @@
 """A scheduled kernel as loops. Each operation is placed in the outermost loop that it can be."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from cotan._backends.cpu.ir import MEMORY_TYPES, TYPES, Counter, vector_of
 from cotan._backends.cpu.operations import Operations, Value
 from cotan._compiler import elements
 from cotan._compiler.kernel import Kernel, Write
-from cotan._compiler.schedule import Schedule, is_complete, is_transposed, register_depth
+from cotan._compiler.schedule import LONGEST_CHAIN, Schedule, is_complete, is_transposed, register_depth
 
 
 class _Nest:
@@ -49,8 +50,16 @@ class _Nest:
             value = self.operations.apply(name, dtype, args, attr)
         access.values[number] = value
 
-    def _identity(self, write: Write, lanes: int) -> Value:
-        dtype = self.kernel.slots[write.slot][0]
+    def _total_type(self, write: Write, level: int) -> str:
+        """A very long sum of float32 is kept in float64, or else rounding errors would build up."""
+        dtype, inner = self.kernel.slots[write.slot][0], self.loops[max(level, self.schedule.row_axes > 0) :]
+        terms = math.prod(self.kernel.extents[axis] for (axis,) in inner)
+        return (
+            "f64" if (dtype, write.combine) == ("f32", "add") and terms > LONGEST_CHAIN * self.schedule.lanes else dtype
+        )
+
+    def _identity(self, write: Write, dtype: str) -> Value:
+        lanes = self.schedule.lanes
         value = self.operations.apply("const", dtype, (), elements.identity(write.combine or "", dtype))
         return Value(self.operations.spread(value, lanes), dtype, lanes)
 
@@ -63,6 +72,10 @@ class _Nest:
 
     def _combined(self, write: Write, total: Value) -> Value:
         op, values = self.kernel.ops[write.value], self.access.values
+        if total.dtype != op.dtype:
+            return self.operations.accumulate(
+                "add", total, self.operations.apply("convert", total.dtype, [values[write.value]])
+            )
         if write.reduces and write.combine == "add" and op.name == "mul" and op.dtype[0] == "f":
             return self.operations.apply("fma", op.dtype, [*(values[n] for n in op.args), total])
         return self.operations.accumulate(write.combine or "", total, values[write.value])
@@ -85,7 +98,7 @@ class _Nest:
         if write.combine is not None:
             if lanes > 1 and access.stride(write.position) == 0:
                 value = Value(self.operations.spread(value, lanes), value.dtype, lanes)
-                value = self._only(access.active(guard), value, self._identity(write, lanes))
+                value = self._only(access.active(guard), value, self._identity(write, value.dtype))
                 value = total = self.operations.across_lanes(write.combine, value)
                 guard = None
             if not is_complete(write, self.schedule, access.masks):
@@ -97,12 +110,32 @@ class _Nest:
                 )
         access.store(write.slot, write.position, value, guard)
 
+    def _write_interleaved(self) -> list[int]:
+        """Store together the strided writes that fill each other's gaps, as a complex array's parts do. Gives which."""
+        access, writes = self.access, self.kernel.writes
+        groups: dict[Any, list[int]] = {}
+        for number, write in enumerate(writes):
+            if write.combine is None and write.guard is None and number not in self.tiles:
+                groups.setdefault((write.slot, write.position.terms), []).append(number)
+        done = []
+        for (slot, _), numbers in groups.items():
+            numbers.sort(key=lambda n: writes[n].position.offset)
+            first = writes[numbers[0]].position
+            offsets = [writes[n].position.offset - first.offset for n in numbers]
+            if len(numbers) > 1 and offsets == list(range(access.stride(first) or 0)):
+                access.store_interleaved(slot, first, [access.values[writes[n].value] for n in numbers])
+                done += numbers
+        return done
+
     def emit(self, level: int = 0) -> None:
         for number in self.ops_at[level]:
             self._compute(number)
         writes = self.kernel.writes
         if level == len(self.loops):
+            interleaved = self._write_interleaved()
             for number, write in enumerate(writes):
+                if number in interleaved:
+                    continue
                 if number not in self.totals:
                     self._write(number)
                     continue
@@ -111,10 +144,11 @@ class _Nest:
                 self.totals[number] = self._only(mask, self._combined(write, total), total)
             return
         starting = [number for number, at in enumerate(self.write_levels) if at == level]
-        self.totals.update({number: self._identity(writes[number], self.schedule.lanes) for number in starting})
+        self.totals.update({n: self._identity(writes[n], self._total_type(writes[n], level)) for n in starting})
         self._run_loop(level)
         for number in starting:
-            self._write(number, self.totals.pop(number))
+            total, dtype = self.totals.pop(number), self.kernel.slots[writes[number].slot][0]
+            self._write(number, total if total.dtype == dtype else self.operations.apply("convert", dtype, [total]))
 
     def _carried(self) -> list[tuple[str, str]]:
         return [(vector_of(TYPES[x.dtype], x.lanes), x.text) for x in self.totals.values()]
@@ -164,7 +198,7 @@ class _Nest:
         elif (end % lanes == 0) if known else not self.schedule.ragged:
             with self._loop(start, end, lanes) as counter:
                 self._vector_step(level, counter.value, lanes)
-        elif self.operations.has_masks and (
+        elif self.operations.target.has_masks and (
             len(self.kernel.ops) > 12 or any(op.name == "routine" for op in self.kernel.ops)
         ):
             # Masking every step costs little next to a long body, and saves compiling it twice.

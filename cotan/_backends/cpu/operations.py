@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cotan._backends.cpu.ir import TYPES, Function, literal, vector_of
+from cotan._backends.cpu.target import Target
 from cotan._compiler import elements
 
 _PLAIN = {"add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor"}
@@ -22,8 +23,8 @@ class Value(NamedTuple):
 class Operations:
     """Emits into one function. `helper(name)` declares a shared function; see `helpers.py`."""
 
-    def __init__(self, f: Function, helper: Callable[[str], str], has_masks: bool) -> None:
-        self.f, self.helper, self.has_masks = f, helper, has_masks
+    def __init__(self, f: Function, helper: Callable[[str], str], target: Target) -> None:
+        self.f, self.helper, self.target = f, helper, target
         self.lanes = 1
 
     def spread(self, x: Value, lanes: int) -> str:
@@ -62,7 +63,7 @@ class Operations:
         """`x * 2**n`, which AVX-512 has an instruction for."""
         f, dtype, lanes = self.f, args[0].dtype, max(x.lanes for x in args)
         width = 64 // elements.BYTES[dtype]
-        if not self.has_masks or lanes not in (width, 2 * width):
+        if not self.target.has("avx512f") or lanes not in (width, 2 * width):
             return self._routine(routine, args)
         whole, kind = vector_of(TYPES[dtype], lanes), vector_of(TYPES[dtype], width)
         name, halves = f"llvm.x86.avx512.mask.scalef.p{'s' if dtype == 'f32' else 'd'}.512", []

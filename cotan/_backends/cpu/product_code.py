@@ -50,8 +50,10 @@ class _Product:
             stride, apart = tiles.width, f.mul(depth if tiles.packs_right else self.terms, tiles.width)
 
         def run(width: int, first: str | int, panels: str | int) -> None:
-            edge = "edge" if width % lanes else "whole"
-            name = self.helper(f"product_{self.product.dtype}_{tiles.height}_{-(-width // lanes)}_{lanes}_{edge}")
+            edge, terms = "edge" if width % lanes else "whole", "paired" if self.product.paired else "single"
+            name = self.helper(
+                f"product_{self.product.dtype}_{terms}_{tiles.height}_{-(-width // lanes)}_{lanes}_{edge}"
+            )
             source = f.offset(right, f(f"mul i64 {first}, {apart}"), self.scalar)
             target = f.offset(out, f.mul(first, tiles.width), self.scalar)
             f.do(

@@ -65,7 +65,7 @@ class _Module:
         return name
 
     def operations(self, f: Function) -> Operations:
-        return Operations(f, self.helper, self.target.has_masks)
+        return Operations(f, self.helper, self.target)
 
     def function(self, kind: str, parameters: str, f: Function) -> str:
         return self.functions.setdefault((parameters, f.body(), f.is_hot), f"{kind}{len(self.functions)}")

@@ -30,14 +30,24 @@ class Target(NamedTuple):
         """Whether an instruction can leave out some lanes at no cost."""
         return self.vector_bytes == 64
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}," in self.features + ","
+
+    @property
+    def paired(self) -> tuple[str, ...]:
+        """The 16-bit types of which one instruction multiplies and adds two pairs in each lane."""
+        if not self.is_x86 or (self.has_masks and not self.has("avx512bw")):
+            return ()
+        return ("int16", "bfloat16") if self.has_masks and self.has("avx512bf16") else ("int16",)
+
 
 @functools.cache
 def target_for(widest: str) -> Target:
-    """This processor, with vectors no wider than the option `cotan_cpu_target` allows."""
+    """This processor, with the vectors that the option `cotan_cpu_target` asks for. LLVM splits any that are too wide."""
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
-    if widest != "host":
+    if widest not in ("host", "512"):
         features.update({name: False for name in features if name.startswith(_NEEDS_AVX512)})
-    wide = all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl"))
+    wide = widest == "512" or all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl"))
     vector_bytes = 64 if wide else 32 if features.get("avx2") and widest != "128" else 16
     registers = 32 if wide or not triple.startswith("x86") else 16
     return Target(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cotan._compiler import elements
 from cotan._compiler import index as ix
@@ -13,6 +13,7 @@ from cotan._compiler.schedule import Machine
 from cotan._compiler.translate.arithmetic import narrow, widen
 from cotan._compiler.translate.walker import Parts, Walker, rule
 from cotan._core.jaxpr import JaxprEqn
+from cotan._core.typing import DType
 
 _TINY = 256  # multiplications in one product, up to which register tiles do not pay
 _SHORT = 64  # an axis too short to fill vectors well
@@ -123,7 +124,7 @@ def _in_panels(graph: Graph, x: Node, panel: int) -> Node:
     return graph.in_memory(x)
 
 
-def _tiled(graph: Graph, machine: Machine, rows: _Side, columns: _Side) -> Node:
+def _tiled(graph: Graph, machine: Machine, rows: _Side, columns: _Side, paired: bool) -> Node:
     order = (columns if columns.has_rows() else rows).summed_order()
     left = graph.transpose(rows.node, (*rows.batch, *rows.free, *(rows.summed[n] for n in order)))
     right = graph.transpose(columns.node, (*columns.batch, *(columns.summed[n] for n in order), *columns.free))
@@ -150,11 +151,36 @@ def _tiled(graph: Graph, machine: Machine, rows: _Side, columns: _Side) -> Node:
         offsets=(a_layout.offset, b_layout.offset),
         moving=a_offset.op != "const" or b_offset.op != "const",
         panel=panel,
+        paired=paired,
     )
     offsets = (graph.in_memory(a_offset), graph.in_memory(b_offset)) if product.moving else ()
     shape = (*left.shape[: batches + free], *columns.sizes(columns.free))
     result = graph.node("dot", (a, b, *offsets), shape, a.dtype, product)
     return graph.transpose(result, inverse((*range(batches), *rows.places, *columns.places)))
+
+
+def _half_words(w: Walker, x: Node, given: DType, dtype: str) -> Any:
+    """An operand as 16 bits to the element, if the machine can multiply it in pairs into totals of this type."""
+    if x.op == "view" and x.size > x.args[0].size:
+        return None
+    if dtype == "f32" and given.name == "bfloat16" and "bfloat16" in w.machine.paired:
+        return x
+    if dtype == "i32" and given.name in ("int8", "uint8") and "int16" in w.machine.paired:
+        return w.graph.convert(w.graph.convert(x, "i16"), "u16")
+    return None
+
+
+def _in_pairs(graph: Graph, x: Node, axis: int, dtype: str) -> Node:
+    """Each two neighbours along an axis as one element of 32 bits."""
+    count, strides = -(-x.shape[axis] // 2), ix.row_major(x.shape)
+    if x.shape[axis] % 2:
+        even = (*x.shape[:axis], 2 * count, *x.shape[axis + 1 :])
+        x, strides = graph.node("pad", (x, graph.bits(0, x.dtype)), even, x.dtype, (0,) * len(even)), ix.row_major(even)
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    steps = tuple(stride * (2 if n == axis else 1) for n, stride in enumerate(strides))
+    low, high = (graph.convert(graph.view(x, shape, Layout(steps, n * strides[axis])), "u32") for n in range(2))
+    words = graph.apply("or", low, graph.apply("shift_left", high, graph.const(16, "u32")))
+    return graph.apply("bitcast", words, dtype=dtype)
 
 
 def _accumulator(operands: Sequence[str], result: str) -> str:
@@ -198,7 +224,9 @@ def _dot_general(w: Walker, eqn: JaxprEqn, lhs: Parts, rhs: Parts) -> Parts | No
         result = _sum_of_products(graph, sides, aval.shape, order)
     else:
         last_axis = [axis for axis in order if aval.shape[axis] > 1][-1]
-        result = _tiled(
-            graph, w.machine, *min(sides, sides[::-1], key=lambda pair: _cost(graph, pair[0], pair[1], last_axis))
-        )
+        halves = [_half_words(w, x[0], atom.aval.dtype, dtype) for x, atom in zip((lhs, rhs), eqn.invars)]
+        if paired := all(halves) and len(sides[0].summed) == 1 and k >= 16 and min(m, n) >= 8:
+            sides = [side._replace(node=_in_pairs(graph, x, side.summed[0], dtype)) for side, x in zip(sides, halves)]
+        rows, columns = min(sides, sides[::-1], key=lambda pair: _cost(graph, pair[0], pair[1], last_axis))
+        result = _tiled(graph, w.machine, rows, columns, paired)
     return (narrow(w, result, aval.dtype),)
