@@ -21,5 +21,7 @@ def is_supported_dtype(dtype: DTypeLike) -> bool:
     """Whether arrays of this dtype can pass through DLPack."""
     if dtype is None:
         raise TypeError("is_supported_dtype needs a dtype, got None.")
-    supported = (*_interchange.STANDARD_DTYPES, dtypes.float16, dtypes.bfloat16)
-    return not isinstance(dtype, dtypes.ExtendedDType) and np.dtype(dtype) in supported
+    supported = (*_interchange.STANDARD_DTYPES, dtypes.float16)
+    if isinstance(dtype, dtypes.ExtendedDType):
+        return False
+    return np.dtype(dtype) in supported or dtypes.is_bfloat16(np.dtype(dtype))

@@ -1,6 +1,6 @@
 """Element types, and how they combine."""
 
-from ml_dtypes import bfloat16
+from typing import TYPE_CHECKING
 
 from cotan._core.dtypes import (
     canonicalize_dtype,
@@ -15,6 +15,12 @@ from cotan._core.dtypes import (
     scalar_type_of,
 )
 from cotan._core.errors import TypePromotionError
+from cotan._core.lazy import lazy_attributes
+
+if TYPE_CHECKING:
+    from ml_dtypes import bfloat16
+
+__getattr__ = lazy_attributes(__name__, (), {"bfloat16": "ml_dtypes"})
 
 __all__ = [
     "TypePromotionError",

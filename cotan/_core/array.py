@@ -243,7 +243,7 @@ def typeof(x: Any) -> Any:
 def is_array_like(x: Any) -> bool:
     """Whether `x` is an array, a tracer, a NumPy array or a number."""
     return isinstance(x, (Array, np.ndarray, np.number, np.bool_, int, float, complex)) or (
-        isinstance(x, np.generic) and x.dtype in dtypes.KINDS
+        isinstance(x, np.generic) and dtypes.kind(x.dtype) != "x"
     )
 
 

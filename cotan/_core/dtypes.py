@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from cotan._core import narrow_types
 from cotan._core.config import settings
 from cotan._core.errors import TypePromotionError
 from cotan._core.source import with_user_line
@@ -16,25 +16,14 @@ int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 float16, float32, float64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 complex64, complex128 = np.dtype(np.complex64), np.dtype(np.complex128)
-bfloat16 = np.dtype(ml_dtypes.bfloat16)
 float0 = np.dtype([("float0", np.void, 0)])  # the tangent of an integer: it holds nothing
 
-SMALL_FLOATS = tuple(
-    np.dtype(getattr(ml_dtypes, name))
-    for name in (
-        "float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz "
-        "float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
-    ).split()
-)
-SMALL_SIGNED = (np.dtype(ml_dtypes.int2), np.dtype(ml_dtypes.int4))
-SMALL_UNSIGNED = (np.dtype(ml_dtypes.uint2), np.dtype(ml_dtypes.uint4))
-
-# NumPy's one-letter kinds, extended to the types that NumPy calls void.
-KINDS: dict[DType, str] = {
+# The one-letter kinds of NumPy's own types. For any dtype, ask `kind`.
+NUMPY_KINDS: dict[DType, str] = {
     bool_: "b",
-    **dict.fromkeys((*SMALL_SIGNED, int8, int16, int32, int64), "i"),
-    **dict.fromkeys((*SMALL_UNSIGNED, uint8, uint16, uint32, uint64), "u"),
-    **dict.fromkeys((*SMALL_FLOATS, bfloat16, float16, float32, float64), "f"),
+    **dict.fromkeys((int8, int16, int32, int64), "i"),
+    **dict.fromkeys((uint8, uint16, uint32, uint64), "u"),
+    **dict.fromkeys((float16, float32, float64), "f"),
     complex64: "c",
     complex128: "c",
     float0: "0",
@@ -42,8 +31,14 @@ KINDS: dict[DType, str] = {
 _NARROWED = {int64: int32, uint64: uint32, float64: float32, complex128: complex64}
 PYTHON_SCALARS: dict[type, np.dtype] = {bool: bool_, int: int64, float: float64, complex: complex128}
 
-finfo = ml_dtypes.finfo
-iinfo = ml_dtypes.iinfo
+finfo = narrow_types.finfo
+iinfo = narrow_types.iinfo
+
+
+def __getattr__(name: str) -> Any:
+    if name != "bfloat16":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return np.dtype(name)
 
 
 class extended(np.generic):  # type: ignore[misc]
@@ -69,17 +64,38 @@ class ExtendedDType:
         return self.name
 
 
+@functools.lru_cache(maxsize=256)
 def kind(dtype: DType) -> str:
-    """One of b, i, u, f and c; 0 for float0; x for an extended dtype."""
-    return KINDS.get(dtype, "x")
+    """One of b, i, u, f and c; 0 for float0; x for an extended dtype, or one that arrays cannot have."""
+    if (name := narrow_types.name_of(dtype)) is not None and dtype.isnative:
+        return narrow_types.KINDS.get(name, "x")
+    return NUMPY_KINDS.get(dtype, "x")
 
 
 def is_inexact(dtype: DType) -> bool:
-    return KINDS.get(dtype, "x") in "fc"
+    return kind(dtype) in "fc"
 
 
 def is_integer(dtype: DType) -> bool:
-    return KINDS.get(dtype, "x") in "iu"
+    return kind(dtype) in "iu"
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    """Use this, not a comparison: making the dtype, as `np.dtype("bfloat16")` does, imports `ml_dtypes`."""
+    return dtype not in NUMPY_KINDS and narrow_types.name_of(dtype) == "bfloat16"
+
+
+def is_small(dtype: DType) -> bool:
+    """Whether this is a float of at most 8 bits, or an integer of fewer."""
+    return dtype not in NUMPY_KINDS and kind(dtype) != "x" and dtype.itemsize == 1
+
+
+@functools.lru_cache(maxsize=256)
+def wider(dtype: DType) -> DType | None:
+    """The type in which arithmetic on a narrow type, float16 included, is done. None for any other type."""
+    if dtype in NUMPY_KINDS and dtype != float16:
+        return None
+    return {"i": int8, "u": uint8, "f": float32}.get(kind(dtype))
 
 
 def canonicalize_dtype(dtype: DTypeLike, allow_extended_dtype: bool = False) -> DType:
@@ -95,7 +111,7 @@ def canonicalize_dtype(dtype: DTypeLike, allow_extended_dtype: bool = False) -> 
 def checked(dtype: DTypeLike) -> DType:
     """The canonical form of a dtype that a user gave, which must be one that arrays can have."""
     dtype = canonicalize_dtype(dtype, True)
-    if dtype in KINDS or isinstance(dtype, ExtendedDType):
+    if kind(dtype) != "x" or isinstance(dtype, ExtendedDType):
         return dtype
     if not dtype.isnative:
         return checked(dtype.newbyteorder("="))
@@ -187,17 +203,18 @@ def issubdtype(a: DTypeLike, b: DTypeLike) -> bool:
     if isinstance(b, type) and issubclass(b, extended):
         return False
     if isinstance(b, type) and b in _ABSTRACT_KINDS and not (isinstance(a, type) and a in _ABSTRACT_KINDS):
-        if (known := KINDS.get(np.dtype(a))) is not None:
+        if (known := kind(np.dtype(a))) != "x":
             return known in _ABSTRACT_KINDS[b]
     return bool(np.issubdtype(a, b))
 
 
 # Promotion finds the least upper bound in this lattice. The strings stand for Python's weakly typed scalars.
+# The types from `ml_dtypes` are added by `_above`.
 _WEAK_NODES = {"i": "int", "u": "int", "f": "float", "c": "complex"}
 _WEAK_DTYPES = {"int": int64, "float": float64, "complex": complex128}
 _STANDARD: dict[Any, tuple[Any, ...]] = {
     bool_: ("int",),
-    "int": (uint8, int8, *SMALL_SIGNED, *SMALL_UNSIGNED),
+    "int": (uint8, int8),
     uint8: (uint16, int16),
     uint16: (uint32, int32),
     uint32: (uint64, int64),
@@ -206,8 +223,7 @@ _STANDARD: dict[Any, tuple[Any, ...]] = {
     int16: (int32,),
     int32: (int64,),
     int64: ("float",),
-    "float": ("complex", bfloat16, float16, *SMALL_FLOATS),
-    bfloat16: (float32,),
+    "float": ("complex", float16),
     float16: (float32,),
     float32: (float64, complex64),
     float64: (complex128,),
@@ -215,22 +231,30 @@ _STANDARD: dict[Any, tuple[Any, ...]] = {
     complex64: (complex128,),
 }
 _STRICT: dict[Any, tuple[Any, ...]] = {
-    "int": ("float", *(dtype for dtype, letter in KINDS.items() if letter in "iu")),
-    "float": ("complex", *(dtype for dtype, letter in KINDS.items() if letter == "f")),
+    "int": ("float", *(dtype for dtype, letter in NUMPY_KINDS.items() if letter in "iu")),
+    "float": ("complex", *(dtype for dtype, letter in NUMPY_KINDS.items() if letter == "f")),
     "complex": (complex64, complex128),
 }
 
 
-@functools.cache
-def _upper_bounds(node: Any, strict: bool) -> frozenset[Any]:
+def _above(node: Any, strict: bool, narrow: frozenset[DType]) -> tuple[Any, ...]:
+    """The nodes just above one, in the lattice that also holds the `narrow` types."""
     above = (_STRICT if strict else _STANDARD).get(node, ())
-    return frozenset({node}).union(*(_upper_bounds(other, strict) for other in above))
+    if isinstance(node, str):
+        return *above, *(dtype for dtype in narrow if _WEAK_NODES[kind(dtype)] == node)
+    return (float32,) if is_bfloat16(node) and not strict else above
+
+
+@functools.cache
+def _upper_bounds(node: Any, strict: bool, narrow: frozenset[DType]) -> frozenset[Any]:
+    return frozenset({node}).union(*(_upper_bounds(other, strict, narrow) for other in _above(node, strict, narrow)))
 
 
 def _least_upper_bound(nodes: set[Any], strict: bool) -> Any:
-    common = frozenset.intersection(*(_upper_bounds(node, strict) for node in nodes))
+    narrow = frozenset(node for node in nodes if narrow_types.name_of(node) and kind(node) != "x")
+    common = frozenset.intersection(*(_upper_bounds(node, strict, narrow) for node in nodes))
     for candidate in common:
-        if common <= _upper_bounds(candidate, strict):
+        if common <= _upper_bounds(candidate, strict, narrow):
             return candidate
     names = tuple(sorted(map(str, nodes)))
     reason = " when jax_numpy_dtype_promotion=strict" if strict else ""

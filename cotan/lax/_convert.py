@@ -19,7 +19,7 @@ from cotan.interpreters import ad, batching
 from cotan.lax import _formula as F
 from cotan.lax._bounded import convert_bounded
 from cotan.lax._builtin import Builtin
-from cotan.lax._elementwise import ANY, COMPLEX, FLOAT, INEXACT, WIDER, Elementwise, Linear, widen
+from cotan.lax._elementwise import ANY, COMPLEX, FLOAT, INEXACT, Elementwise, Linear, widen
 from cotan.lax._formula import Term
 
 __all__ = [
@@ -49,7 +49,7 @@ def _saturate(x: np.ndarray, new_dtype: DType) -> np.ndarray:
     least, most = _integer_range(new_dtype)
     low, beyond = float(least), float(most + 1)  # powers of two, so exact
     inside = (x >= low) & (x < beyond)
-    whole = WIDER.get(new_dtype, new_dtype)
+    whole = dtypes.wider(new_dtype) or new_dtype
     if np.count_nonzero(inside) == x.size:
         return x.astype(whole)
     result = np.where(inside, x, 0).astype(whole)
@@ -62,7 +62,7 @@ def cast(x: np.ndarray, *, new_dtype: DType, **params: Any) -> np.ndarray:
     """A NumPy array's values in another dtype, by `convert_element_type`'s rules."""
     if x.dtype == new_dtype or isinstance(new_dtype, dtypes.ExtendedDType):
         return x
-    kind = dtypes.KINDS[new_dtype]
+    kind = dtypes.kind(new_dtype)
     if kind == "0" or x.dtype == dtypes.float0:
         return np.zeros(x.shape, new_dtype)
     x = widen(x)
@@ -157,7 +157,7 @@ def _storage(dtype: DType) -> np.dtype:
 
 
 def _unsigned(bits: int) -> np.dtype:
-    return np.dtype(f"uint{bits}") if bits >= 8 else dtypes.SMALL_UNSIGNED[bits == 4]
+    return np.dtype(f"uint{bits}")
 
 
 class BitcastConvertType(Builtin):

@@ -58,7 +58,7 @@ def _capacity(dtype: DType) -> tuple[int, ...]:
 def accumulation_dtype(lhs: DType, rhs: DType, out: DType) -> DType:
     """A type that NumPy can multiply matrices in without losing anything that the result would keep."""
     if not dtypes.is_inexact(out):
-        return dtypes.int32 if out in dtypes.SMALL_SIGNED + dtypes.SMALL_UNSIGNED else out
+        return dtypes.int32 if dtypes.is_small(out) else out
     return np.result_type(dtypes.float32, *[dtype for dtype in (lhs, rhs, out) if dtype in _BLAS_TYPES])
 
 

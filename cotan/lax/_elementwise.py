@@ -18,18 +18,11 @@ FLOAT, COMPLEX, INEXACT, INTEGER, BITS = "f", "c", "fc", "iu", "biu"
 REAL, NUMBER, ORDERED, ANY = "iuf", "iufc", "biuf", "biufcx0"
 _KIND_NAMES = {"b": "bool", "i": "signed integer", "u": "unsigned integer", "f": "floating", "c": "complex"}
 
-# The dtype in which arithmetic on a narrow one is done.
-WIDER: dict[DType, DType] = {
-    **dict.fromkeys((*dtypes.SMALL_FLOATS, dtypes.bfloat16, dtypes.float16), dtypes.float32),
-    **dict.fromkeys(dtypes.SMALL_SIGNED, dtypes.int8),
-    **dict.fromkeys(dtypes.SMALL_UNSIGNED, dtypes.uint8),
-}
-
 Rule = Callable[..., Any]
 
 
 def widen(x: np.ndarray) -> np.ndarray:
-    return x.astype(WIDER[x.dtype]) if x.dtype in WIDER else x
+    return x if (wider := dtypes.wider(x.dtype)) is None else x.astype(wider)
 
 
 def broadcast_shape(name: str, avals: Sequence[ShapedArray]) -> Shape:
@@ -110,7 +103,7 @@ class Elementwise(Builtin):
     ) -> None:
         self.kinds, self.compute, self.derivatives, self.result = kinds, compute, derivatives, result
         self.formula, self.complex_formula = formula, complex_formula
-        self.wider = WIDER if widens else {}
+        self.widens = widens
         if formula is not None:
             self.expand = self._expand
         if complex_formula is not None:
@@ -150,7 +143,7 @@ class Elementwise(Builtin):
         return self.result_aval(avals, dtype, all(aval.weak_type for aval in avals))
 
     def reference(self, *values: np.ndarray, accuracy: Any = None, **params: Any) -> Any:
-        if values[0].dtype in self.wider:
+        if self.widens and dtypes.wider(values[0].dtype) is not None:
             return self.compute(*map(widen, values), **params)
         return self.compute(*values, **params)
 
@@ -158,9 +151,9 @@ class Elementwise(Builtin):
         terms = [Term(x) for x in args]
         dtype = terms[0].dtype
         formula: Any = self.complex_formula if self.complex_formula and terms[0].kind == "c" else self.formula
-        if dtype not in self.wider:
+        if not self.widens or dtypes.wider(dtype) is None:
             return formula(*terms, **params).value
-        out = formula(*[x.astype(WIDER.get(x.dtype, x.dtype)) for x in terms], **params)
+        out = formula(*[x.astype(dtypes.wider(x.dtype) or x.dtype) for x in terms], **params)
         return out.astype(dtype if self.result is None else self.result(dtype)).value
 
     def share(self, position: int, tangent: Any, out: Any, primals: Sequence[Any], params: dict[str, Any]) -> Any:

@@ -184,6 +184,6 @@ def scaled_dot(
     if dimension_numbers is None:
         ndim = typeof(lhs).ndim
         dimension_numbers = ((ndim - 1,), (ndim - 2,)), (range(ndim - 2), range(ndim - 2))
-    dtype = dtypes.bfloat16 if preferred_element_type is None else dtypes.checked(preferred_element_type)
+    dtype = dtypes.checked("bfloat16" if preferred_element_type is None else preferred_element_type)
     left, right = map(_scaled, (lhs, rhs), (lhs_scale, rhs_scale), dimension_numbers[0], (dtype, dtype))
     return dot_general(left, right, dimension_numbers, None, dtype)

@@ -19,7 +19,6 @@ from cotan.lax._elementwise import (
     FLOAT,
     INTEGER,
     ORDERED,
-    WIDER,
     Elementwise,
     broadcast_to,
     to_bool,
@@ -114,7 +113,7 @@ lt_to_p = _total_order("lt_to", lambda x, y: x < y)
 def _unsigned(x: np.ndarray) -> np.ndarray:
     """The bits of integers, as unsigned ones."""
     bits = x.view(f"u{x.itemsize}")
-    return bits & ((1 << dtypes.itemsize_bits(x.dtype)) - 1) if x.dtype in WIDER else bits
+    return bits & ((1 << dtypes.itemsize_bits(x.dtype)) - 1) if dtypes.wider(x.dtype) else bits
 
 
 # NumPy shifts every bit out when the count is too large, and so must a negative count.

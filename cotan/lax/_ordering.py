@@ -29,9 +29,7 @@ _KEPT = 256  # the largest k for which top_k keeps a sorted list while it reads 
 
 def _standard(x: Term) -> Term:
     """`x` in a type that has the same order and whose bits can be read."""
-    if x.dtype in dtypes.SMALL_FLOATS:
-        return x.astype(dtypes.float32)
-    return x.astype(dtypes.int8) if x.dtype in dtypes.SMALL_SIGNED + dtypes.SMALL_UNSIGNED else x
+    return x.astype(dtypes.float32 if x.kind == "f" else dtypes.int8) if dtypes.is_small(x.dtype) else x
 
 
 def ordered_key(array: Any, total: bool = False) -> Term:

@@ -48,13 +48,11 @@ class DotAlgorithm(NamedTuple):
     allow_imprecise_accumulation: bool = False
 
 
-_NAMED_TYPES = {
-    "F16": dtypes.float16,
-    "BF16": dtypes.bfloat16,
-    "TF32": dtypes.float32,
-    "F32": dtypes.float32,
-    "F64": dtypes.float64,
-}
+_TYPE_NAMES = {"F16": "float16", "BF16": "bfloat16", "TF32": "float32", "F32": "float32", "F64": "float64"}
+
+
+def _named_type(name: str) -> np.dtype | None:
+    return np.dtype(_TYPE_NAMES[name]) if name in _TYPE_NAMES else None
 
 
 class DotAlgorithmPreset(enum.Enum):
@@ -86,10 +84,10 @@ class DotAlgorithmPreset(enum.Enum):
     @property
     def supported_lhs_types(self) -> tuple[Any, ...] | None:
         """The types in which the left operand can be given, or None for any."""
-        stored = _NAMED_TYPES.get(self.name.split("_")[0])
+        stored = _named_type(self.name.split("_")[0])
         if "_X" in self.name:
             return (np.float32,)
-        if stored is dtypes.bfloat16:
+        if stored is not None and dtypes.is_bfloat16(stored):
             return stored.type, np.float32
         return None if stored is None else (stored.type,)
 
@@ -101,14 +99,14 @@ class DotAlgorithmPreset(enum.Enum):
     @property
     def accumulation_type(self) -> Any:
         """The type of the running sums, or None if that is left open."""
-        found = _NAMED_TYPES.get(self.name.replace("ANY_F8", "F8").split("_")[2]) if "_" in self.name else None
+        found = _named_type(self.name.replace("ANY_F8", "F8").split("_")[2]) if "_" in self.name else None
         return None if found is None else found.type
 
     def supported_output_types(self, lhs_dtype: DTypeLike, rhs_dtype: DTypeLike) -> tuple[Any, ...] | None:
         """The types in which the result can be produced, or None for any."""
         if self.accumulation_type is None:
             return None
-        narrow = _NAMED_TYPES.get(self.name.split("_")[0])
+        narrow = _named_type(self.name.split("_")[0])
         if self.name.endswith("16_F32") and narrow == dtypes.promote_types(lhs_dtype, rhs_dtype):
             return np.float32, np.dtype(narrow).type
         return (self.accumulation_type,)

@@ -20,6 +20,7 @@ from cotan._core.typing import ArrayLike, DType, DTypeLike
 from cotan.interpreters import ad, batching
 from cotan.lax._builtin import Builtin
 from cotan.lax._creation import filled, iota_p
+from cotan.lax._elementwise import widen
 from cotan.lax._shapes import Axes, broadcast_in_dim, broadcast_to, check_axes, int_tuple, reshape, skipping, without
 from cotan.lax._slicing import index_in_dim, slice_in_dim
 
@@ -48,16 +49,6 @@ __all__ = [
 
 _SHORT_SUM = 128  # terms that can be added one after another with no more error than NumPy's pairwise sum has
 _WIDER = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}
-_COMPUTED_AS = {
-    **dict.fromkeys((*dtypes.SMALL_FLOATS, dtypes.bfloat16, dtypes.float16), dtypes.float32),
-    **dict.fromkeys(dtypes.SMALL_SIGNED, dtypes.int8),
-    **dict.fromkeys(dtypes.SMALL_UNSIGNED, dtypes.uint8),
-}
-
-
-def _computable(x: np.ndarray) -> np.ndarray:
-    wider = _COMPUTED_AS.get(x.dtype)
-    return x if wider is None else x.astype(wider)
 
 
 def _restore_axes(reduced: Any, shape: tuple[int, ...], axes: Axes) -> Array:
@@ -95,7 +86,7 @@ class Reduction(Builtin):
         return x.update(shape=without(x.shape, axes))
 
     def reference(self, x: np.ndarray, *, axes: Axes) -> np.ndarray:
-        x = _computable(x)
+        x = widen(x)
         return self.ufunc.reduce(x, axes, x.dtype)
 
     def batch(self, args: Any, dims: Any, *, axes: Axes, **params: Any) -> Any:
@@ -113,7 +104,7 @@ class ReduceSum(Reduction):
     linear = True
 
     def reference(self, x: np.ndarray, *, axes: Axes, out_sharding: Any = None) -> np.ndarray:
-        x = _computable(x)
+        x = widen(x)
         # NumPy adds pairwise only along the last axes. Elsewhere its error grows with the number of terms.
         if x.size > _SHORT_SUM and x.dtype.kind in "fc" and axes and min(axes) != x.ndim - len(axes):
             if math.prod(x.shape[axis] for axis in axes) > _SHORT_SUM:
@@ -149,7 +140,7 @@ class ReduceExtreme(Reduction):
     def reference(self, x: np.ndarray, *, axes: Axes) -> np.ndarray:
         if not x.size:
             return np.full(without(x.shape, axes), self._identity(x.dtype), x.dtype)
-        return self.ufunc.reduce(_computable(x), axes)
+        return self.ufunc.reduce(widen(x), axes)
 
     def expand_complex(self, x: Any, *, axes: Axes) -> Array:
         aval = typeof(x)
@@ -186,7 +177,7 @@ class ArgExtreme(Builtin):
         return x.update(shape=without(x.shape, axes), dtype=index_dtype, weak_type=False)
 
     def reference(self, x: np.ndarray, *, axes: Axes, index_dtype: DType) -> np.ndarray:
-        return getattr(_computable(x), self.name)(axes[0])
+        return getattr(widen(x), self.name)(axes[0])
 
     def expand(self, x: Any, *, axes: Axes, index_dtype: DType) -> Array:
         aval = typeof(x)
@@ -244,7 +235,7 @@ def reduce_sum(operand: ArrayLike, axes: Sequence[int], *, out_sharding: Any = N
     """The sum over `axes`, in the operand's dtype."""
     if not allow_f16_reductions.value:
         aval, axes = typeof(operand), int_tuple(axes)
-        if aval.dtype in (dtypes.float16, dtypes.bfloat16) and math.prod(without(aval.shape, axes)) != aval.size:
+        if aval.dtype.name in ("float16", "bfloat16") and math.prod(without(aval.shape, axes)) != aval.size:
             message = f"reduce_sum of {aval} is refused, as jax_allow_f16_reductions is off. Convert to float32."
             raise ValueError(with_user_line(message))
     return reduce_sum_p.apply(operand, axes, out_sharding=out_sharding)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from cotan import lax
@@ -30,6 +29,8 @@ class BlockScaleConfig:
 
 def get_scaled_dot_general_config(mode: str, global_scale: Array | None = None) -> BlockScaleConfig:
     """The settings of the format 'mxfp8' or 'nvfp4'. The second multiplies every block's scale by `global_scale`."""
+    import ml_dtypes
+
     if mode == "mxfp8":
         return BlockScaleConfig(mode, 32, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, None)
     if mode != "nvfp4":

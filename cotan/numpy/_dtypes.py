@@ -3,7 +3,6 @@
 import builtins
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy import (
     can_cast,
@@ -30,7 +29,7 @@ from numpy import (
 from numpy.exceptions import ComplexWarning
 
 from cotan import numpy as jnp
-from cotan._core import dtypes
+from cotan._core import dtypes, narrow_types
 from cotan._core.array import Array
 from cotan._core.dtypes import finfo, iinfo, promote_types
 from cotan._core.source import with_user_line
@@ -50,7 +49,7 @@ __all__ = [
 ndarray = Array
 
 
-class _ScalarType(type):
+class _ScalarType(narrow_types.Deferred):
     """The class of `float32` and its like, which stand for NumPy's scalar types but make arrays when called."""
 
     dtype: np.dtype
@@ -71,44 +70,44 @@ class _ScalarType(type):
         return isinstance(instance, cls.dtype.type)
 
 
-def _scalar_type(numpy_type: Any) -> Any:
-    name = np.dtype(numpy_type).name
+def _scalar_type(name: str) -> Any:
     about = f"The scalar type {name}. Calling it makes an array of that dtype."
-    return _ScalarType(name, (), {"dtype": np.dtype(numpy_type), "__doc__": about, "__module__": "cotan.numpy"})
+    known = {} if name in narrow_types.NAMES else {"dtype": np.dtype(name)}
+    return _ScalarType(name, (), {**known, "__doc__": about, "__module__": "cotan.numpy"})
 
 
-bool = bool_ = _scalar_type(np.bool_)
-int1 = _scalar_type(ml_dtypes.int1)
-int2 = _scalar_type(ml_dtypes.int2)
-int4 = _scalar_type(ml_dtypes.int4)
-int8 = _scalar_type(np.int8)
-int16 = _scalar_type(np.int16)
-int32 = _scalar_type(np.int32)
-int64 = int_ = _scalar_type(np.int64)
-uint1 = _scalar_type(ml_dtypes.uint1)
-uint2 = _scalar_type(ml_dtypes.uint2)
-uint4 = _scalar_type(ml_dtypes.uint4)
-uint8 = _scalar_type(np.uint8)
-uint16 = _scalar_type(np.uint16)
-uint32 = _scalar_type(np.uint32)
-uint64 = uint = _scalar_type(np.uint64)
-float4_e2m1fn = _scalar_type(ml_dtypes.float4_e2m1fn)
-float6_e2m3fn = _scalar_type(ml_dtypes.float6_e2m3fn)
-float6_e3m2fn = _scalar_type(ml_dtypes.float6_e3m2fn)
-float8_e3m4 = _scalar_type(ml_dtypes.float8_e3m4)
-float8_e4m3 = _scalar_type(ml_dtypes.float8_e4m3)
-float8_e4m3b11fnuz = _scalar_type(ml_dtypes.float8_e4m3b11fnuz)
-float8_e4m3fn = _scalar_type(ml_dtypes.float8_e4m3fn)
-float8_e4m3fnuz = _scalar_type(ml_dtypes.float8_e4m3fnuz)
-float8_e5m2 = _scalar_type(ml_dtypes.float8_e5m2)
-float8_e5m2fnuz = _scalar_type(ml_dtypes.float8_e5m2fnuz)
-float8_e8m0fnu = _scalar_type(ml_dtypes.float8_e8m0fnu)
-bfloat16 = _scalar_type(ml_dtypes.bfloat16)
-float16 = _scalar_type(np.float16)
-float32 = single = _scalar_type(np.float32)
-float64 = double = float_ = _scalar_type(np.float64)
-complex64 = csingle = _scalar_type(np.complex64)
-complex128 = cdouble = complex_ = _scalar_type(np.complex128)
+bool = bool_ = _scalar_type("bool")
+int1 = _scalar_type("int1")
+int2 = _scalar_type("int2")
+int4 = _scalar_type("int4")
+int8 = _scalar_type("int8")
+int16 = _scalar_type("int16")
+int32 = _scalar_type("int32")
+int64 = int_ = _scalar_type("int64")
+uint1 = _scalar_type("uint1")
+uint2 = _scalar_type("uint2")
+uint4 = _scalar_type("uint4")
+uint8 = _scalar_type("uint8")
+uint16 = _scalar_type("uint16")
+uint32 = _scalar_type("uint32")
+uint64 = uint = _scalar_type("uint64")
+float4_e2m1fn = _scalar_type("float4_e2m1fn")
+float6_e2m3fn = _scalar_type("float6_e2m3fn")
+float6_e3m2fn = _scalar_type("float6_e3m2fn")
+float8_e3m4 = _scalar_type("float8_e3m4")
+float8_e4m3 = _scalar_type("float8_e4m3")
+float8_e4m3b11fnuz = _scalar_type("float8_e4m3b11fnuz")
+float8_e4m3fn = _scalar_type("float8_e4m3fn")
+float8_e4m3fnuz = _scalar_type("float8_e4m3fnuz")
+float8_e5m2 = _scalar_type("float8_e5m2")
+float8_e5m2fnuz = _scalar_type("float8_e5m2fnuz")
+float8_e8m0fnu = _scalar_type("float8_e8m0fnu")
+bfloat16 = _scalar_type("bfloat16")
+float16 = _scalar_type("float16")
+float32 = single = _scalar_type("float32")
+float64 = double = float_ = _scalar_type("float64")
+complex64 = csingle = _scalar_type("complex64")
+complex128 = cdouble = complex_ = _scalar_type("complex128")
 
 _KIND_NAMES = {
     "bool": "b",

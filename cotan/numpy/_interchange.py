@@ -21,7 +21,7 @@ from cotan.numpy._methods import add_members
 __all__ = ["__array_api_version__", "__array_namespace_info__", "from_dlpack"]
 
 __array_api_version__ = "2024.12"
-STANDARD_DTYPES = tuple(dtype for dtype in dtypes.KINDS if dtype.isbuiltin == 1 and dtype != dtypes.float16)
+STANDARD_DTYPES = tuple(dtype for dtype in dtypes.NUMPY_KINDS if dtype.isbuiltin == 1 and dtype != dtypes.float16)
 
 _DL_CPU = 1
 _DL_UINT, _DL_BFLOAT = 1, 4
@@ -47,7 +47,7 @@ class _Export:
     ) -> Any:
         """A DLPack capsule that shares the elements, read-only. A consumer too old to know that flag gets a copy."""
         value = self.__array__()
-        is_bfloat = value.dtype == dtypes.bfloat16
+        is_bfloat = dtypes.is_bfloat16(value.dtype)
         if copy is None and (max_version is None or max_version[0] < 1):
             copy = True
         value = value.view(np.uint16) if is_bfloat else value
@@ -111,7 +111,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
         return capsule
 
     value = np.from_dlpack(SimpleNamespace(__dlpack__=export, __dlpack_device__=x.__dlpack_device__))
-    value = value.view(dtypes.bfloat16) if found_bfloat else value
+    value = value.view("bfloat16") if found_bfloat else value
     if not copy and value.flags.c_contiguous and value.flags.aligned and dtypes.checked(value.dtype) == value.dtype:
         value.flags.writeable = False
         return placed(ArrayImpl(ShapedArray(value.shape, value.dtype), value), device)

@@ -17,5 +17,5 @@ def load(file: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(loaded, np.ndarray):
         return loaded
     if loaded.dtype == "V2":  # All that the file format records of bfloat16 is its size.
-        loaded = loaded.view(dtypes.bfloat16)
-    return jnp.asarray(loaded) if loaded.dtype.newbyteorder("=") in dtypes.KINDS else loaded
+        loaded = loaded.view("bfloat16")
+    return jnp.asarray(loaded) if dtypes.kind(loaded.dtype.newbyteorder("=")) != "x" else loaded

@@ -3,6 +3,7 @@
 Each function here that returns values returns `Array`s. `name` is the public function to blame in an error.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,11 +19,13 @@ from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape
 from cotan.lax import _convert
 
-# For each Python number type, the dtypes that absorb it, and the type of the literal that it then becomes.
-_LITERALS: dict[type, dict[DType, ShapedArray]] = {
-    number: {dtype: ShapedArray((), dtype, True) for dtype, kind in dtypes.KINDS.items() if kind in kinds}
-    for number, kinds in ((int, "iufc"), (float, "fc"), (complex, "c"))
-}
+_ABSORBING_KINDS: dict[type, str] = {int: "iufc", float: "fc", complex: "c"}
+
+
+@functools.lru_cache(maxsize=256)
+def _literal_type(number: type, dtype: DType) -> ShapedArray | None:
+    """The type that a Python number takes beside an array of `dtype`, or None if that dtype does not absorb it."""
+    return ShapedArray((), dtype, True) if dtypes.kind(dtype) in _ABSORBING_KINDS.get(number, "") else None
 
 
 def _unwrap(name: str, position: int, x: Any) -> Any:
@@ -77,7 +80,7 @@ def _literal(value: Any, aval: ShapedArray) -> ArrayImpl:
 
 def convert(x: ArrayLike, dtype: DType, weak: bool = False) -> Array:
     """`x` with exactly this dtype and weakness. A Python number stays a literal, and no change binds nothing."""
-    if type(x) in _LITERALS and dtype in _LITERALS[type(x)]:
+    if type(x) in _ABSORBING_KINDS and _literal_type(type(x), dtype):
         return _literal(x, ShapedArray((), dtype, weak))
     return _convert.convert(x, dtype, weak)
 
@@ -99,7 +102,7 @@ def _common_type(name: str, args: Sequence[Any]) -> tuple[DType, bool]:
         # Arrays that already agree are never narrowed, so a formula may work in 64 bits whatever the options are.
         dtype = avals[0].dtype
         others = [x for x in args if not isinstance(x, Array)]
-        if all(aval.dtype == dtype for aval in avals) and all(dtype in _LITERALS.get(type(x), ()) for x in others):
+        if all(aval.dtype == dtype for aval in avals) and all(_literal_type(type(x), dtype) for x in others):
             return dtype, all(aval.weak_type for aval in avals)
     types = [dtypes.dtype_and_weak(x) for x in args]
     if any(dtype == dtypes.float0 for dtype, _ in types):
@@ -230,8 +233,8 @@ def promote_pair(name: str, x: ArrayLike, y: ArrayLike) -> Sequence[Array]:
                 if a.shape[-b.ndim :] == b.shape and settings.jax_numpy_rank_promotion == "allow":
                     return x, _stretch(y, (1,) * (a.ndim - b.ndim) + b.shape)
                 return _match_ranks(name, [x, y])
-        elif type(y) in _LITERALS and (aval := _LITERALS[type(y)].get(a.dtype)) is not None:
+        elif (aval := _literal_type(type(y), a.dtype)) is not None:
             return x, _literal(y, aval)
-    elif isinstance(y, Array) and type(x) in _LITERALS and (aval := _LITERALS[type(x)].get(y.aval.dtype)) is not None:
+    elif isinstance(y, Array) and (aval := _literal_type(type(x), y.aval.dtype)) is not None:
         return _literal(x, aval), y
     return promote_args(name, x, y)

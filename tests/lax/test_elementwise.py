@@ -35,7 +35,8 @@ FAMILIES = [
 ]
 OPERATIONS = {name: (count, kinds) for count, kinds, names in FAMILIES for name in names.split()}
 USUAL = {"b": np.bool_, "i": np.int32, "u": np.uint8, "f": np.float32, "c": np.complex64}
-OTHERS = [np.int8, np.uint16, np.int64, np.uint64, np.float16, dtypes.bfloat16, np.float64, np.complex128]
+SIGNED_FLOAT8 = [f"float8_{name}" for name in "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz".split()]
+OTHERS = [np.int8, np.uint16, np.int64, np.uint64, np.float16, np.dtype("bfloat16"), np.float64, np.complex128]
 SMOOTH = [name for name, (_, kinds) in OPERATIONS.items() if "f" in kinds and "b" not in kinds] + ["max", "min"]
 SMOOTH = [name for name in SMOOTH if name not in ("is_finite", "nextafter")]
 
@@ -95,7 +96,7 @@ CALLS = [
     lambda lax: lax.convert_element_type(300, np.int8),
     lambda lax: lax.convert_element_type(1.5, float),
     lambda lax: lax.stop_gradient({"a": lax.neg(ONES)}),
-    lambda lax: lax.bitcast_convert_type(np.uint8(0x21), dtypes.SMALL_UNSIGNED[1]),
+    lambda lax: lax.bitcast_convert_type(np.uint8(0x21), np.dtype("uint4")),
 ]
 ERRORS = [
     lambda lax: lax.add(ONES, 1),
@@ -144,7 +145,7 @@ def test_bitcasts_between_widths(old, new):
         assert_close(lax.bitcast_convert_type_p.expand(x, new_dtype=np.dtype(new)), lax.bitcast_convert_type(x, new))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, dtypes.bfloat16, *dtypes.SMALL_FLOATS[1:-1]], ids=str)
+@pytest.mark.parametrize("dtype", list(map(np.dtype, ["float32", "float16", "bfloat16", *SIGNED_FLOAT8])), ids=str)
 def test_nextafter_at_the_edges(dtype):
     info = dtypes.finfo(dtype)
     sizes = np.float32([0, info.smallest_subnormal, info.smallest_normal, 1, info.max])
@@ -258,7 +259,7 @@ def test_batching(function, shapes):
             assert_close(cotan.vmap(function, axes)(*args), np.stack([function(*pick(index)) for index in range(4)]))
 
 
-@pytest.mark.parametrize("dtype", dtypes.SMALL_SIGNED + dtypes.SMALL_UNSIGNED, ids=str)
+@pytest.mark.parametrize("dtype", list(map(np.dtype, ["int2", "int4", "uint2", "uint4"])), ids=str)
 def test_small_integers_wrap_at_their_own_width(dtype):
     info = dtypes.iinfo(dtype)
     x, y = np.meshgrid(*[np.arange(info.min, info.max + 1)] * 2)

@@ -4,17 +4,19 @@ import numpy as np
 import pytest
 
 from cotan import lax
-from cotan._core import dtypes
+from cotan._core import dtypes, narrow_types
 from cotan.lax._narrow import decode, encode
 
-SMALL_INTEGERS = dtypes.SMALL_SIGNED + dtypes.SMALL_UNSIGNED
+SMALL = [dtype for dtype in map(np.dtype, narrow_types.KINDS) if dtypes.is_small(dtype)]
+SMALL_FLOATS = [dtype for dtype in SMALL if dtypes.is_inexact(dtype)]
+SMALL_INTEGERS = [dtype for dtype in SMALL if dtypes.is_integer(dtype)]
 
 
 def patterns(dtype):
     return np.arange(1 << dtypes.itemsize_bits(dtype)).astype(np.uint8)
 
 
-@pytest.mark.parametrize("dtype", dtypes.SMALL_FLOATS + SMALL_INTEGERS, ids=str)
+@pytest.mark.parametrize("dtype", SMALL, ids=str)
 def test_every_pattern_decodes(dtype):
     got = np.asarray(decode(patterns(dtype), dtype))
     expected = patterns(dtype).view(dtype).astype({"f": np.float32, "i": np.int8, "u": np.uint8}[dtypes.kind(dtype)])
@@ -22,7 +24,7 @@ def test_every_pattern_decodes(dtype):
     np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(expected[got == 0]))
 
 
-@pytest.mark.parametrize("dtype", dtypes.SMALL_FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", SMALL_FLOATS, ids=str)
 def test_floats_encode(dtype):
     # Every bfloat16 and its two float32 neighbours: that has each tie, and both sides of it.
     values = ((np.arange(1 << 16) << 16)[:, None] + [-1, 0, 1]).astype(np.uint32).view(np.float32).ravel()

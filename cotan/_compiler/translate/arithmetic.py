@@ -20,7 +20,7 @@ from cotan._core.staging import trace_closed
 from cotan._core.typing import DType
 from cotan.interpreters import mlir
 
-_HALVES = {dtypes.bfloat16: "bfloat16", dtypes.float16: "float16"}
+_HALVES = ("bfloat16", "float16")
 _ON_NUMBERS = "add sub mul div rem neg abs max min sqrt floor ceil fma eq ne lt le gt ge".split()
 _ON_BITS = "and or xor not shift_left shift_right_logical shift_right_arithmetic population_count clz".split()
 _ON_PARTS = ("add", "add_any", "sub", "neg")
@@ -37,9 +37,7 @@ def _routine_of(name: str, jaxpr: ClosedJaxpr) -> Routine:
 
 def wide_dtype(dtype: DType) -> DType:
     """The dtype that arithmetic on this one is done in."""
-    if dtype in elements.NATIVE or dtypes.kind(dtype) not in "iuf":
-        return dtype
-    return {"i": dtypes.int8, "u": dtypes.uint8, "f": dtypes.float32}[dtypes.kind(dtype)]
+    return dtype if (wider := dtypes.wider(dtype)) is None else wider
 
 
 @functools.cache
@@ -54,8 +52,8 @@ def widen(w: Walker, x: Node, dtype: DType) -> Node:
     """The values that a narrow dtype's bits stand for."""
     if (wide := wide_dtype(dtype)) == dtype:
         return x
-    if dtype in _HALVES:
-        return w.graph.apply("from_" + _HALVES[dtype], x, dtype="f32")
+    if dtype.name in _HALVES:
+        return w.graph.apply("from_" + dtype.name, x, dtype="f32")
     return w.graph.apply("routine", x, dtype=elements.NATIVE[wide], attr=_recoder(dtype, True))
 
 
@@ -69,8 +67,8 @@ def narrow(w: Walker, x: Node, dtype: DType) -> Node:
     x = w.graph.convert(x, elements.held_as(getattr(wide, "storage", wide)))
     if wide == dtype:
         return x
-    if dtype in _HALVES:
-        return w.graph.apply("to_" + _HALVES[dtype], x, dtype="u16")
+    if dtype.name in _HALVES:
+        return w.graph.apply("to_" + dtype.name, x, dtype="u16")
     return w.graph.apply("routine", x, dtype="u8", attr=_recoder(dtype, False))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cotan._core import dtypes
+from cotan._core import dtypes, narrow_types
 from cotan._core.array import is_array_like, typeof
 from cotan._core.avals import mapped_aval, unmapped_aval
 from cotan._core.errors import InconclusiveDimensionOperation, JaxprTypeError
@@ -37,7 +37,14 @@ __all__ = [
 __getattr__ = _lazy_attributes(__name__, ("primitives",))
 
 Effects = collections.abc.Set[Effect]
-array_types = {np.ndarray, *(dtype.type for dtype in dtypes.KINDS if dtype != dtypes.float0)}
+array_types: set[type]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "array_types":  # made on first use, since it needs `ml_dtypes`
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    scalars = {np.dtype(dtype).type for dtype in (*dtypes.NUMPY_KINDS, *narrow_types.KINDS)}
+    return globals().setdefault(name, {np.ndarray, *scalars} - {np.void})
 
 
 def gensym() -> Callable[[Any], Var]:
