@@ -34,15 +34,16 @@ __all__ = [
     "unsafe_get_axis_names_DO_NOT_USE", "valid_jaxtype",
 ]  # fmt: skip
 
-__getattr__ = _lazy_attributes(__name__, ("primitives",))
+_submodule = _lazy_attributes(__name__, ("primitives",))
 
 Effects = collections.abc.Set[Effect]
 array_types: set[type]
 
 
 def __getattr__(name: str) -> Any:
-    if name != "array_types":  # made on first use, since it needs `ml_dtypes`
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name != "array_types":
+        return _submodule(name)
+    # Made on first use, since it needs `ml_dtypes`.
     scalars = {np.dtype(dtype).type for dtype in (*dtypes.NUMPY_KINDS, *narrow_types.KINDS)}
     return globals().setdefault(name, {np.ndarray, *scalars} - {np.void})
 
