@@ -19,21 +19,29 @@ def name_of(dtype: Any) -> str | None:
     return dtype.name if isinstance(dtype, np.dtype) and dtype.type.__module__ == "ml_dtypes" else None
 
 
-class Deferred(type):
-    """The class of stand-ins for the types of their names. NumPy reads `dtype` from one, which loads the real type."""
+class _Tripwire(str):
+    """A key of `np.sctypeDict` that imports `ml_dtypes`, which adds the real key, when NumPy looks `name` up there.
 
-    def __getattr__(cls, attribute: str) -> np.dtype:
-        if attribute != "dtype":
-            raise AttributeError(f"type object {cls.__name__!r} has no attribute {attribute!r}")
-        import ml_dtypes
+    That makes `np.dtype("bfloat16")` work once Cotan is imported. An entry under the name itself would not do, because
+    libraries go through the table and make a dtype of each value. To them this is one more alias of `np.void`.
+    """
 
-        cls.dtype = np.dtype(getattr(ml_dtypes, cls.__name__))
-        return cls.dtype
+    name: str
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not _Tripwire and other == self.name:
+            import ml_dtypes  # noqa: F401
+        return self is other
 
 
-# `np.dtype("bfloat16")` has to work once Cotan is imported. NumPy looks names up in this table, in which `ml_dtypes`
-# replaces the stand-ins as it loads. They are kept here too, since NumPy is still using one at that moment.
-_STAND_INS = [np.sctypeDict.setdefault(name, Deferred(name, (), {})) for name in NAMES]
+for _name in NAMES:
+    if _name not in np.sctypeDict:
+        _key = _Tripwire("void")
+        _key.name = _name
+        np.sctypeDict[_key] = np.void
 
 
 class finfo(np.finfo):  # type: ignore[misc]

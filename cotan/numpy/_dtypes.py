@@ -29,7 +29,7 @@ from numpy import (
 from numpy.exceptions import ComplexWarning
 
 from cotan import numpy as jnp
-from cotan._core import dtypes, narrow_types
+from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.dtypes import finfo, iinfo, promote_types
 from cotan._core.source import with_user_line
@@ -49,10 +49,16 @@ __all__ = [
 ndarray = Array
 
 
-class _ScalarType(narrow_types.Deferred):
+class _ScalarType(type):
     """The class of `float32` and its like, which stand for NumPy's scalar types but make arrays when called."""
 
     dtype: np.dtype
+
+    def __getattr__(cls, name: str) -> np.dtype:
+        if name != "dtype":
+            raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
+        cls.dtype = np.dtype(cls.__name__)  # on first use, since a narrow type imports `ml_dtypes`
+        return cls.dtype
 
     def __call__(cls, x: Any) -> Array:
         return jnp.asarray(x, dtype=cls.dtype)
@@ -72,8 +78,7 @@ class _ScalarType(narrow_types.Deferred):
 
 def _scalar_type(name: str) -> Any:
     about = f"The scalar type {name}. Calling it makes an array of that dtype."
-    known = {} if name in narrow_types.NAMES else {"dtype": np.dtype(name)}
-    return _ScalarType(name, (), {**known, "__doc__": about, "__module__": "cotan.numpy"})
+    return _ScalarType(name, (), {"__doc__": about, "__module__": "cotan.numpy"})
 
 
 bool = bool_ = _scalar_type("bool")

@@ -23,6 +23,7 @@ w = jnp.ones((2, 1, 3, 3))
 assert jnp.isfinite(w - 0.1 * jax.jit(jax.grad(loss))(w, jax.random.key(0))).all()
 assert jax.grad(lambda x: jnp.sin(x * 2).sum())(jnp.ones(3, jnp.float16)).dtype == "float16"
 assert jax.dtypes.result_type(1, jnp.int8, jnp.float16) == jnp.float16
+import numpy.ma  # which makes a dtype of everything in NumPy's table of names
 assert not {"ml_dtypes", "scipy"} & set(sys.modules)
 """
 THREADS = """
@@ -35,6 +36,7 @@ ARRIVALS = {
     "name": "x = jnp.ones(3).astype('bfloat16')",
     "name given to NumPy": "x = np.ones(3, jnp.dtype('bfloat16'))",
     "ml_dtypes": "import ml_dtypes; x = np.ones(3, ml_dtypes.bfloat16)",
+    "name, after SciPy": "import scipy.linalg; x = np.ones(3, 'bfloat16')",
     "pickle": "x = pickle.load(sys.stdin.buffer)",
     "threads": THREADS,
 }
