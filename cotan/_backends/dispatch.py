@@ -1,8 +1,10 @@
 """Running a jaxpr on concrete arrays: compile it once, take over donated memory, and let long calls run behind."""
 
+import contextlib
+import gc
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.trace import Tracer, eval_trace, set_current_trace
 
-_LONG = 4e7  # cycles, several milliseconds, from which a call is worth handing to another thread
+_LONG = 6e7  # cycles, about 20 ms, from which waking another thread costs only a percent or two
 
 
 def lower(jaxpr: ClosedJaxpr, donated: Sequence[int] = ()) -> Lowering:
@@ -28,13 +30,25 @@ def lower(jaxpr: ClosedJaxpr, donated: Sequence[int] = ()) -> Lowering:
         return Lowering(checked, donated)
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The compiler makes many objects that live until it ends, and looking for garbage among them is wasted time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def executable_for(jaxpr: ClosedJaxpr, donated: tuple[int, ...] = (), name: str = "a program") -> Executable:
     key = (Executable, settings.key, donated)
     executable = jaxpr.memo.get(key)
     if executable is None:
         if settings.jax_log_compiles:
             logging.getLogger("cotan").warning("Compiling %s for arguments of types %s.", name, jaxpr.in_avals)
-        with set_current_trace(eval_trace):
+        with set_current_trace(eval_trace), _without_collection():
             executable = jaxpr.memo[key] = Executable(lower(jaxpr, donated))
     return executable
 
@@ -42,7 +56,7 @@ def executable_for(jaxpr: ClosedJaxpr, donated: tuple[int, ...] = (), name: str 
 def runs_behind(executable: Executable) -> bool:
     """Whether a call returns before it has finished. One that calls Python, or may never end, does not."""
     details = executable.details
-    return details.cycles >= _LONG and details.bounded and not executable.callbacks.entries
+    return details.span >= _LONG and details.bounded and not executable.callbacks.entries
 
 
 def _checked_array(x: Any, aval: Any) -> ArrayImpl:

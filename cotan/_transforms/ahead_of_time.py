@@ -159,7 +159,7 @@ class Lowered(_Planned):
     def as_text(self, dialect: str | None = None, *, debug_info: bool = False) -> str:
         """The simplified graph, or with `dialect="llvm"` the code that is made from it."""
         if dialect == "llvm":
-            return self._lowering.module.texts()[0]
+            return self._lowering.module.text()
         return listing.graph_text(self._lowering.nodes, self._lowering.graph)
 
     def compile(self, compiler_options: CompilerOptions | None = None) -> Compiled:

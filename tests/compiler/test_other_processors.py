@@ -28,7 +28,7 @@ texts = [runtime._text(target)]
 with cotan.enable_x64(True):
     for function, args in [(products, [jnp.ones((100, 100), "float32")]), *map(random_programs.make, range(12))]:
         module = executable.Lowering(cotan.make_jaxpr(function)(*args)).module
-        texts += [*module.texts(), *map(helpers.helper_text, module.helpers)]
+        texts += [module.text(), *map(helpers.helper_text, module.helpers)]
 for text in dict.fromkeys(texts):
     module = llvm.parse_assembly(f'target triple = "{triple}"\\n' + text)
     module.verify()

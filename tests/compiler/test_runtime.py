@@ -142,7 +142,7 @@ def test_threads_call_one_function_at_once():
 
 
 def long_call():
-    return cotan.jit(lambda x: x @ x / len(x)), jnp.ones((1500, 1500))
+    return cotan.jit(lambda x: cotan.lax.fori_loop(0, 3000, lambda _, x: x @ x / len(x), x)), jnp.ones((128, 128))
 
 
 def test_a_long_call_returns_before_it_has_run():

@@ -38,7 +38,7 @@ class Details(NamedTuple):
     thread_scratch: int
     temporaries: int
     reused: list[int | None]  # for each output, the donated input whose memory it takes
-    cycles: float
+    span: float  # the cycles from its start to its end, roughly
     bounded: bool  # whether every loop has a known length
     helpers: list[str]
     foreign: list[Any]
@@ -85,7 +85,7 @@ class Lowering:
             thread_scratch=plan.thread_scratch,
             temporaries=plan.arena + self.threads * plan.thread_scratch,
             reused=[buffer.offset if buffer.place == "input" else None for buffer in plan.outputs],
-            cycles=sum(step.cycles for step in plan.steps),
+            span=sum(step.cycles / (self.threads if step.parallel else 1) for step in plan.steps),
             bounded=all(loop.length is not None for loop in loops),
             helpers=module.helpers,
             foreign=module.foreign,
@@ -114,7 +114,7 @@ class Lowering:
         if _debugging("kernels"):
             listing.report("kernels", listing.plan_text(self.plan))
         if _debugging("llvm"):
-            listing.report("llvm", self.module.texts()[0])
+            listing.report("llvm", self.module.text())
         key = linker.cache_key(self.target, f"{self.threads} {self.donated} {text}")
         with linker.lock:
             if key not in _loaded:
@@ -169,7 +169,7 @@ class Executable:
         self.donated, self.constants = lowering.donated, lowering.constants
         self.callbacks = _Callbacks([node.attr for node in lowering.nodes if node.op == "host"])
         self.arena = self.details.arena + lowering.threads * self.details.thread_scratch
-        long = self.details.cycles > _HOLDS_GIL or not self.details.bounded or bool(self.details.foreign)
+        long = self.details.span > _HOLDS_GIL or not self.details.bounded or bool(self.details.foreign)
         self.descriptor = np.array([self._library["entry"], lowering.threads, long], np.int64)
         self.native = runtime().call
 

@@ -9,6 +9,8 @@ from cotan._compiler import elements
 TYPES = {name: f"i{8 * size}" for name, size in elements.BYTES.items()} | {"f32": "float", "f64": "double"}
 MEMORY_TYPES = dict(TYPES)
 TYPES["bool"] = "i1"
+_LONGEST_BLOCK = 400  # instructions
+COLD = "; is cold"  # marks a module whose speed matters less than the time to compile it
 VARIABLES = "; has variables"  # marks a function whose stack variables should become registers
 
 
@@ -44,7 +46,7 @@ class Function:
         self.block = "entry"
         self.cache: dict[object, str] = {}  # of values that dominate the current position
         self.is_hot = True  # if not, LLVM spends no time on making it fast
-        self._count = 0
+        self._count = self._block_start = 0
 
     def name(self) -> str:
         self._count += 1
@@ -73,7 +75,15 @@ class Function:
 
     def start(self, label: str) -> None:
         self.lines.append(f"{label}:")
-        self.block = label
+        self.block, self._block_start = label, len(self.lines)
+
+    def keep_block_short(self) -> None:
+        """Start a new block if this one is long, since LLVM takes more than linear time on each."""
+        if len(self.lines) - self._block_start > _LONGEST_BLOCK:
+            label = self.name()
+            # LLVM would join the blocks again across a plain branch.
+            self.do(f'callbr void asm "", ""() to label %{label} []' if self.is_hot else f"br label %{label}")
+            self.start(label)
 
     def offset(self, pointer: str, index: str | int, element: str = "i8") -> str:
         return pointer if index in (0, "0") else self.once(f"getelementptr {element}, ptr {pointer}, i64 {index}")

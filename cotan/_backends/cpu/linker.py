@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from cotan._backends import disk_cache
-from cotan._backends.cpu.ir import VARIABLES
+from cotan._backends.cpu.ir import COLD, VARIABLES
 from cotan._backends.cpu.target import Target
 
 # Held across a fork, so that the child does not inherit LLVM in the middle of something.
@@ -65,25 +65,26 @@ def _object_file(text: str, target: Target, machine: Any) -> bytes:
             library.LLVMPY_DisposeMemoryBuffer(code)
 
 
-def compile_texts(texts: Sequence[str], target: Target, threads: int = 1, quick: bool = False) -> list[bytes]:
-    """An object file for each module. With `quick`, their speed matters less than the time to make them."""
+def compile_texts(texts: Sequence[str], target: Target, threads: int = 1) -> list[bytes]:
+    """An object file for each module."""
     results: list[Any] = [None] * len(texts)
     waiting = iter(sorted(range(len(texts)), key=lambda n: -len(texts[n])))
 
-    def work(machine: Any) -> None:
+    def work(thread: int) -> None:
         for n in waiting:
             try:
-                results[n] = _object_file(texts[n], target, machine)
+                results[n] = _object_file(
+                    texts[n], target, _machine(target, 0 if texts[n].startswith(COLD) else 1, thread)
+                )
             except Exception as error:
                 results[n] = error
 
     with lock:
-        machines = [_machine(target, 0 if quick else 1, n) for n in range(max(1, min(threads, len(texts))))]
-        others = [threading.Thread(target=work, args=(machine,)) for machine in machines[1:]]
+        others = [threading.Thread(target=work, args=(n,)) for n in range(1, min(threads, len(texts)))]
         for thread in others:
             thread.start()
         try:
-            work(machines[0])
+            work(0)
         finally:
             for thread in others:
                 thread.join()

@@ -1,5 +1,6 @@
 """Elementwise operations as LLVM instructions, on scalars or vectors, with JAX's results where LLVM defines none."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ _PLAIN = {"add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "x
 _FLOAT_PLAIN = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _FLOAT_CALLS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "fma": "fma"}
 _FLOAT_CALLS |= {"round_even": "roundeven", "round_away": "round", "max": "maximum", "min": "minimum"}
+_INLINED = 4  # uses of one routine on scalars in a function; the rest are calls, which compile much faster
 _ORDERINGS = ("lt", "le", "gt", "ge")
 
 
@@ -21,11 +23,16 @@ class Value(NamedTuple):
 
 
 class Operations:
-    """Emits into one function. `helper(name)` declares a shared function; see `helpers.py`."""
+    """Emits into one function. `helper(name)` declares a shared function; see `helpers.py`.
 
-    def __init__(self, f: Function, helper: Callable[[str], str], target: Target) -> None:
+    `shared(routine, dtypes)` names a function of the module that computes a routine on scalars.
+    """
+
+    def __init__(self, f: Function, helper: Callable[[str], str], target: Target, shared: Callable[..., str]) -> None:
         self.f, self.helper, self.target = f, helper, target
         self.lanes = 1
+        self.shared = shared
+        self._inlined: Counter[Any] = Counter()
 
     def spread(self, x: Value, lanes: int) -> str:
         return x.text if x.lanes == lanes else self.f.splat(x.text, TYPES[x.dtype], lanes)
@@ -52,6 +59,11 @@ class Operations:
         return Value(emit(name, source, *texts), dtype, lanes)
 
     def _routine(self, routine: Any, args: Sequence[Value]) -> Value:
+        self._inlined[routine] += 1
+        if self._inlined[routine] > _INLINED and routine.cost > 12 and all(x.lanes == 1 for x in args):
+            name, dtype = self.shared(routine, tuple(x.dtype for x in args)), routine.ops[-1].dtype
+            listed = ", ".join(f"{TYPES[x.dtype]} {x.text}" for x in args)
+            return Value(self.f(f"call {TYPES[dtype]} @{name}({listed})"), dtype)
         values: list[Value] = []
         for name, dtype, inputs, attr in routine.ops:
             values.append(

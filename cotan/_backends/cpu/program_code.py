@@ -5,16 +5,17 @@ else what a callback or a poll returned to stop the program. See `runtime.py` fo
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cotan._backends.cpu import helpers
-from cotan._backends.cpu.ir import MEMORY_TYPES, VARIABLES, Function, define
+from cotan._backends.cpu.ir import COLD, MEMORY_TYPES, TYPES, VARIABLES, Function, define
 from cotan._backends.cpu.kernel_code import emit_kernel
 from cotan._backends.cpu.operations import Operations, Value
 from cotan._backends.cpu.product_code import emit_product, share
 from cotan._backends.cpu.target import Target
 from cotan._compiler import steps
+from cotan._compiler.kernel import Routine
 from cotan._compiler.memory import buffers_of
 from cotan._compiler.steps import Buffer, Plan, Step
 
@@ -34,29 +35,34 @@ class Module(NamedTuple):
     helpers: list[str]
     foreign: list[tuple[str, str]]  # the C function that `@foreign<n>` stands for
 
-    def texts(self, most: int = 1) -> list[str]:
+    def text(self, names: Container[str] | None = None) -> str:
+        """A module that defines these functions, or all of them."""
+        chosen = [texts[names is None or name in names] for name, texts in self.functions.items()]
+        return "".join([self.declarations, *chosen])
+
+    def texts(self, most: int) -> list[str]:
         """The functions shared out among modules, which can be compiled at the same time."""
-        longest_first = sorted(self.functions, key=lambda name: -len(self.functions[name][1]))
-        total = sum(len(definition) for _, definition in self.functions.values())
-        parts: list[set[str]] = [set() for _ in range(min(most, len(self.functions), 1 + total // _PART))]
+        weights = {name: len(texts[1]) + _PART // 4 for name, texts in self.functions.items()}
+        cold = {name for name, texts in self.functions.items() if "optnone" in texts[1].partition("\n")[0]}
+        if sum(weights[name] for name in cold) < 2 * _PART:
+            cold = set()
+        hot = sorted(weights.keys() - cold, key=lambda name: (-weights[name], name))
+        parts: list[set[str]] = [set() for _ in range(min(most, len(hot), 1 + sum(weights.values()) // _PART))]
         sizes = [0] * len(parts)
-        for name in longest_first:
+        for name in hot:
             lightest = sizes.index(min(sizes))
             parts[lightest].add(name)
-            sizes[lightest] += len(self.functions[name][1]) + _PART // 4
-        return [
-            "".join([self.declarations, *(texts[name in part] for name, texts in self.functions.items())])
-            for part in parts
-        ]
+            sizes[lightest] += weights[name]
+        return [*map(self.text, parts), *[f"{COLD}\n{self.text(cold)}"] * bool(cold)]
 
 
 class _Module:
     def __init__(self, plan: Plan, target: Target) -> None:
         self.plan, self.target = plan, target
         self.functions: dict[
-            tuple[str, str, bool], str
+            tuple[str, str, bool, str], str
         ] = {}  # names by parameters and body, so that equal ones are one
-        self.kernels: dict[Any, str] = {}
+        self.named: dict[Any, str] = {}  # the function of each routine, and of each kernel with its schedule
         self.helpers: dict[str, None] = {}
         self.foreign: dict[tuple[Any, int], str] = {}
 
@@ -65,18 +71,30 @@ class _Module:
         return name
 
     def operations(self, f: Function) -> Operations:
-        return Operations(f, self.helper, self.target)
+        return Operations(f, self.helper, self.target, self.routine)
 
-    def function(self, kind: str, parameters: str, f: Function) -> str:
-        return self.functions.setdefault((parameters, f.body(), f.is_hot), f"{kind}{len(self.functions)}")
+    def routine(self, routine: Routine, dtypes: tuple[str, ...]) -> str:
+        if routine not in self.named:
+            f, args = Function(), [Value(f"%x{n}", dtype) for n, dtype in enumerate(dtypes)]
+            result = self.operations(f).apply("routine", "", args, routine)
+            parameters = ", ".join(f"{TYPES[x.dtype]} {x.text}" for x in args)
+            self.named[routine] = self.function("routine", parameters, f, result)
+        return self.named[routine]
+
+    def function(self, kind: str, parameters: str, f: Function, result: Value | None = None) -> str:
+        returned = "void" if result is None else TYPES[result.dtype]
+        body = f.body(f"ret {returned} {result.text if result else ''}")
+        return self.functions.setdefault(
+            (parameters, body, f.is_hot, "hidden " + returned), f"{kind}{len(self.functions)}"
+        )
 
     def call_kernel(self, f: Function, call: steps.Call, pointers: Sequence[str], *rows: str) -> None:
-        name = self.kernels.get((call.kernel, call.schedule))
+        name = self.named.get((call.kernel, call.schedule))
         if name is None:
             body, slots = Function(), [f"%slot{n}" for n in range(len(pointers))]
             emit_kernel(self.operations(body), call.kernel, call.schedule, slots)
             parameters = [f"ptr {slot}" for slot in slots] + ["i64 %begin", "i64 %end"] * bool(rows)
-            name = self.kernels[call.kernel, call.schedule] = self.function("kernel", ", ".join(parameters), body)
+            name = self.named[call.kernel, call.schedule] = self.function("kernel", ", ".join(parameters), body)
         f.do(f"call void @{name}({', '.join([*(f'ptr {x}' for x in pointers), *(f'i64 {row}' for row in rows)])})")
 
     def tiles_task(self, f: Function, step: steps.Tiles, pointers: dict[Buffer, str]) -> None:
@@ -104,7 +122,7 @@ class _Module:
             f"declare void @{name}({', '.join(['ptr'] * count)})\n" for (_, count), name in self.foreign.items()
         ]
         functions = {
-            name: (f"declare hidden void @{name}({parts[0]})\n", define(name, *parts, "hidden void"))
+            name: (f"declare {parts[3]} @{name}({parts[0]})\n", define(name, *parts))
             for parts, name in self.functions.items()
         }
         functions["entry"] = "", entry
@@ -176,6 +194,7 @@ class _Driver:
     def block(self, block: Sequence[Step]) -> None:
         for step in block:
             getattr(self, "_" + type(step).__name__.lower())(step)
+            self.f.keep_block_short()
 
     def _barrier(self, step: steps.Barrier) -> None:
         pass
@@ -307,8 +326,8 @@ def emit_program(plan: Plan, inputs: int, constants: int, target: Target) -> Mod
     )
     driver = _Driver(module, f, {}, arena, True)
     driver.first_slots = {"input": 0, "constant": inputs, "output": inputs + constants}
-    driver.block(plan.steps)
     f.is_hot = any(isinstance(step, steps.Loop) and not step.parallel for step in steps.all_steps(plan.steps))
+    driver.block(plan.steps)
     driver.finish()
     entry = define("entry", "ptr %context, ptr %buffers", f.body("ret i32 0"), f.is_hot, "i32")
     return module.finish(entry)

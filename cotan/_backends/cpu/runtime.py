@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from cotan._backends import disk_cache
 from cotan._backends.cpu import linker
+from cotan._backends.cpu.ir import COLD
 from cotan._backends.cpu.target import MAX_THREADS, Target, target_for
 
 # Offsets in the pool. What different threads write is in different cache lines.
@@ -276,7 +277,7 @@ def _text(target: Target) -> str:
     pause = "call void @llvm.x86.sse2.pause()" if target.is_x86 else ""
     pool = _POOL.format(pool_bytes=_POOL_BYTES, pause=pause, spins=_SPINS, **fields)
     # An array's data pointer is its first field.
-    return pool + _PYTHON.format(data_field=object.__basicsize__)
+    return COLD + pool + _PYTHON.format(data_field=object.__basicsize__)
 
 
 class _Method(ctypes.Structure):
@@ -305,7 +306,7 @@ def runtime() -> Runtime:
     target, exported = target_for("host"), ("cotan_parallel", "cotan_poll", "cotan_callback")
     key = linker.cache_key(target, "runtime")
     if (entry := disk_cache.read(key)) is None:
-        entry = {}, linker.compile_texts([_text(target)], target, quick=True)
+        entry = {}, linker.compile_texts([_text(target)], target)
         disk_cache.write(key, *entry)
     library = _immortal(linker.link(entry[1], target, {}, (*exported, "call", "pool")))
     pool, libc = library["pool"], ctypes.CDLL(None)
