@@ -140,6 +140,18 @@ class Config:
         """The value of an option in this thread."""
         return self._option(name).value
 
+    def config_with_absl(self) -> None:
+        """Give each option an Abseil flag, such as `--jax_enable_x64`, for `absl.app.run` to parse."""
+        from cotan._core.flags import define_flags
+
+        define_flags()
+
+    def parse_flags_with_absl(self) -> None:
+        """Like `config_with_absl`, and apply those flags now."""
+        from cotan._core.flags import parse_flags
+
+        parse_flags()
+
     @property
     def values(self) -> dict[str, Any]:
         """Every option and its value."""

@@ -113,7 +113,7 @@ class Error:
     def _failure(self, index: tuple[int, ...]) -> JaxException:
         number = int(np.asarray(self._code)[index]) - 1
         site, values = self._sites[number], _by_site(self._sites, self._values)[number]
-        args, kwargs = site.arguments.unflatten(np.asarray(x)[index] for x in values)
+        args, kwargs = site.arguments.unflatten(to_array(x)[index] for x in values)
         failure = site.category(site.message.format(*args, **kwargs))
         if site.source is not None:
             failure.add_note(f"At {site.source}.")
