@@ -1,7 +1,11 @@
 """Cotan: JAX's programming model on its own compiler. Use it as `import cotan as jax`."""
 
-from cotan import _wiring as _wiring
-from cotan import lax, numpy
+from cotan._core.lazy import without_collection as _without_collection
+
+with _without_collection():
+    from cotan import _wiring as _wiring
+    from cotan import lax, numpy
+
 from cotan._core import contexts as _contexts
 from cotan._core.array import Array, typeof
 from cotan._core.avals import ShapeDtypeStruct

@@ -298,8 +298,8 @@ def dtype_and_weak(x: Any) -> tuple[DType, bool]:
         return canonicalize_dtype(PYTHON_SCALARS[type(x)]), type(x) is not bool
     if isinstance(x, type):
         return checked(x), x in (int, float, complex)
-    if hasattr(x, "dtype"):
-        return checked(x.dtype), getattr(x, "weak_type", False)
+    if (dtype := getattr(x, "dtype", None)) is not None:
+        return checked(dtype), getattr(x, "weak_type", False)
     if x is None:
         raise ValueError(f"Invalid argument to dtype: {x}.")
     for scalar in (int, float, complex):

@@ -145,14 +145,13 @@ class Primitive:
 
 
 def _wrap(primitive: Primitive, value: Any, aval: Any) -> ArrayImpl:
-    if type(value) is not np.ndarray or value.dtype is not aval.storage:
-        value = np.asarray(value)
-        if value.dtype != aval.storage:
-            value = quietly(value.astype, aval.storage)
+    value = np.asarray(value, None, "C")
+    if value.dtype is not aval.storage and value.dtype != aval.storage:
+        value = quietly(value.astype, aval.storage)
     # Compiled code trusts an array's type, so a rule that breaks it must not get further.
     if value.shape != aval.shape:
         raise errors.JaxRuntimeError(f"{primitive.name} computed shape {value.shape} for a result of type {aval}.")
-    return ArrayImpl(aval, np.asarray(value, order="C"))
+    return ArrayImpl(aval, value)
 
 
 def _concrete(x: Any) -> Any:

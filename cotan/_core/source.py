@@ -2,14 +2,24 @@
 
 import os
 import sys
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Libraries add their own files. The demo is user code, although it ships in the package.
 excluded_paths: list[str] = [PACKAGE_FOLDER, os.path.join(os.path.dirname(os.__file__), "contextlib.py")]
 _USER_FILES_IN_PACKAGE = (PACKAGE_FOLDER + "demo",)
-_is_user_file: dict[str, bool] = {}
+
+
+class _UserFiles(dict[str, bool]):
+    def __missing__(self, filename: str) -> bool:
+        self[filename] = found = filename.startswith(_USER_FILES_IN_PACKAGE) or not filename.startswith(
+            tuple(excluded_paths)
+        )
+        return found
+
+
+_is_user_file = _UserFiles()
 
 
 class Source(NamedTuple):
@@ -48,24 +58,17 @@ def exclude(path: str) -> None:
 
 
 def is_user_file(filename: str) -> bool:
-    known = _is_user_file.get(filename)
-    if known is None:
-        known = filename.startswith(_USER_FILES_IN_PACKAGE) or not filename.startswith(tuple(excluded_paths))
-        _is_user_file[filename] = known
-    return known
+    return _is_user_file[filename]
 
 
 def user_source() -> Source | None:
     """The innermost frame that is not Cotan's."""
-    frame = sys._getframe(1)
-    known = _is_user_file.get
-    while True:
-        code = frame.f_code
-        if known(code.co_filename) is not False and is_user_file(code.co_filename):
-            return tuple.__new__(Source, (code, frame.f_lasti))
-        if (caller := frame.f_back) is None:
-            return None
-        frame = caller
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if _is_user_file[frame.f_code.co_filename]:
+            return tuple.__new__(Source, (frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return None
 
 
 def with_user_line(message: str) -> str:

@@ -90,9 +90,6 @@ class StagingTrace(Trace):
         self.consts.append(value)
         return var
 
-    def process_primitive(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
-        return self.stage(primitive, args, params)
-
     def stage(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         """Append one equation, and return tracers for its outputs."""
         tracer_type = self.tracer_type
@@ -103,6 +100,8 @@ class StagingTrace(Trace):
         if primitive.multiple_results:
             return [tracer_type(self, var) for var in outvars]
         return tracer_type(self, outvars[0])
+
+    process_primitive = stage
 
     def finish(self, outputs: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
         """The recorded jaxpr, and the values of its constants."""

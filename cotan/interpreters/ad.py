@@ -134,7 +134,9 @@ class JVPTrace(Trace):
         return type(x) is JVPTracer and x._trace.tag is self.tag
 
     def to_primal_tangent_pair(self, x: Any) -> tuple[Any, Any]:
-        return (x.primal, x.tangent) if self.owns(x) else (x, Zero.from_primal_value(x))
+        if type(x) is JVPTracer and x._trace.tag is self.tag:
+            return x.primal, x.tangent
+        return x, Zero(typeof(x).to_tangent_aval())
 
     def wrap(self, primal: Any, tangent: Any) -> Any:
         """A tracer, or the bare value if its tangent holds nothing."""
@@ -157,7 +159,7 @@ class JVPTrace(Trace):
                     f"Differentiation rule for '{primitive}' not implemented. Add one to ad.primitive_jvps, "
                     "or wrap the operation in custom_jvp."
                 )
-            primals, tangents = zip(*[self.to_primal_tangent_pair(x) for x in args])
+            primals, tangents = zip(*map(self.to_primal_tangent_pair, args))
             out, tangent = rule(primals, tangents, **params)
         finally:
             state.trace = previous
@@ -286,16 +288,18 @@ def backward_pass(
     try:
         linear_eqns = []
         for eqn in jaxpr.eqns:
-            if any(type(atom) is not Literal and atom not in known for atom in eqn.invars):
-                linear_eqns.append(eqn)
-                continue
-            state.source = eqn.source_info or outer_source
-            result = eqn.primitive.bind(*map(read, eqn.invars), **eqn.primitive.get_bind_params(eqn.params))
-            known.update(zip(eqn.outvars, result if eqn.primitive.multiple_results else [result]))
+            for atom in eqn.invars:
+                if type(atom) is not Literal and atom not in known:
+                    linear_eqns.append(eqn)
+                    break
+            else:
+                state.source = eqn.source_info or outer_source
+                result = eqn.primitive.bind(*map(read, eqn.invars), **eqn.primitive.get_bind_params(eqn.params))
+                known.update(zip(eqn.outvars, result if eqn.primitive.multiple_results else [result]))
         for atom, cotangent in zip(jaxpr.outvars, cotangents, strict=True):
             accumulate(atom, cotangent)
         for eqn in reversed(linear_eqns):
-            if not eqn.effects and not any(var in totals for var in eqn.outvars):
+            if not eqn.effects and totals.keys().isdisjoint(eqn.outvars):
                 continue
             primitive = eqn.primitive
             rule = primitive_transposes.get(primitive) or get_primitive_transpose(primitive)

@@ -132,8 +132,12 @@ class Elementwise(Builtin):
 
     def result_aval(self, avals: Sequence[ShapedArray], dtype: DType, weak_type: bool) -> ShapedArray:
         shape = broadcast_shape(self.name, avals)
-        sharding = next((aval._sharding for aval in avals if aval.shape == shape and aval._sharding is not None), None)
-        vma = avals[0].vma.union(*[aval.vma for aval in avals[1:]])
+        sharding, vma = None, avals[0].vma
+        for aval in avals:
+            if sharding is None and aval.shape == shape:
+                sharding = aval._sharding
+            if aval.vma is not vma:
+                vma |= aval.vma
         return ShapedArray(shape, dtype, weak_type, sharding=sharding, vma=vma)
 
     def abstract(self, *avals: ShapedArray, **params: Any) -> ShapedArray:

@@ -102,7 +102,10 @@ def _operand(x: Any, dtype: DType) -> Any:
 
 
 def _dtype_among(args: Sequence[Any]) -> DType:
-    return next(x.dtype for x in args if type(x) is Term)
+    for x in args:
+        if type(x) is Term:
+            return x.dtype
+    raise TypeError("An operation in a formula needs a Term among its operands.")
 
 
 def apply(name: str, *args: Any, **params: Any) -> Term:

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -74,7 +73,7 @@ def _from_lists(args: Sequence[Any]) -> tuple[str, Sequence[Any]]:
 
 
 def _letter(number: int) -> str:
-    letters = string.ascii_uppercase + string.ascii_lowercase
+    letters = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
     return letters[number] if number < len(letters) else chr(0x100 + number)
 
 

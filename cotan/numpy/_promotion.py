@@ -101,18 +101,21 @@ def _common_type(name: str, args: Sequence[Any]) -> tuple[DType, bool]:
     if avals and avals[0].kind != "0":
         # Arrays that already agree are never narrowed, so a formula may work in 64 bits whatever the options are.
         dtype = avals[0].dtype
-        others = [x for x in args if not isinstance(x, Array)]
-        if all(aval.dtype == dtype for aval in avals) and all(_literal_type(type(x), dtype) for x in others):
-            return dtype, all(aval.weak_type for aval in avals)
+        for x in args:
+            if not (x.aval.dtype == dtype if isinstance(x, Array) else _literal_type(type(x), dtype)):
+                break
+        else:
+            return dtype, all([aval.weak_type for aval in avals])
     types = [dtypes.dtype_and_weak(x) for x in args]
-    if any(dtype == dtypes.float0 for dtype, _ in types):
+    kinds = {dtypes.kind(dtype) for dtype, _ in types}
+    if "0" in kinds:
         raise TypeError(
             with_user_line(
                 f"Called {name} with a float0 array, which is the derivative with respect to an integer or a boolean "
                 "and holds no numbers. Differentiate with respect to floats, or replace it with zeros."
             )
         )
-    if len({dtype for dtype, _ in types}) > 1 and any(dtypes.kind(dtype) == "x" for dtype, _ in types):
+    if "x" in kinds and len({dtype for dtype, _ in types}) > 1:
         raise TypeError(with_user_line(f"{name} does not accept dtypes {', '.join(str(t) for t, _ in types)}."))
     return dtypes.join(*types)
 
@@ -180,7 +183,7 @@ def check_rank_promotion(name: str, shapes: Sequence[Shape]) -> None:
 def _match_ranks(name: str, arrays: list[Array]) -> list[Array]:
     shapes = [x.aval.shape for x in arrays]
     rank = max(map(len, shapes), default=0)
-    if all(len(shape) in (0, rank) for shape in shapes):
+    if set(map(len, shapes)) <= {0, rank}:
         return arrays
     check_rank_promotion(name, shapes)
     common_shape(*shapes)

@@ -25,6 +25,8 @@ __all__ = [
 Axis: TypeAlias = int | Sequence[int] | None
 Axes: TypeAlias = tuple[int, ...]
 
+_WIDE_FLOATS = frozenset({dtypes.float32, dtypes.float64})
+
 
 def reduced_axes(name: str, axis: Axis, ndim: int) -> Axes:
     """An `axis` argument as distinct non-negative axes, in the order given."""
@@ -96,6 +98,8 @@ def _total(
     name: str, a: Array, axes: Axes, where: Any, dtype: DTypeLike, initial: ArrayLike, promote_integers: bool
 ) -> Array:
     """A sum or a product."""
+    if dtype is None and where is None and initial is None and a.aval.dtype in _WIDE_FLOATS and not a.aval.weak_type:
+        return lax.reduce_sum(a, axes) if name == "sum" else lax.reduce_prod(a, axes)
     adding, dtype = name == "sum", _total_dtype(name, a, dtype, promote_integers)
     x = masked(_cast(a, accumulator(dtype)), where, 0 if adding else 1)
     if x.aval.kind == "b":

@@ -56,6 +56,13 @@ def test_a_training_step_imports_neither_ml_dtypes_nor_scipy():
     run(TRAINING)
 
 
+@pytest.mark.parametrize("setting", ["enable", "disable"])
+def test_importing_leaves_the_garbage_collector_as_it_was(setting):
+    program = f"import gc; gc.{setting}(); import cotan; cotan.nn; print(gc.isenabled(), gc.get_freeze_count())"
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert printed.split() == [str(setting == "enable"), "0"]
+
+
 @pytest.mark.parametrize("arrival", ARRIVALS)
 def test_narrow_dtypes_work_however_they_arrive(arrival):
     run(ARRIVALS[arrival] + USE, pickle.dumps(jnp.ones(3, jnp.bfloat16)))
