@@ -14,7 +14,7 @@ from cotan._compiler.schedule import MAX_TASKS, TASK_CYCLES, Machine, finer_cut
 from cotan._compiler.steps import Buffer, Plan, Step
 from cotan._compiler.tiling import copy_step, scheduled, tile_steps
 
-_MAX_ROOTS, _MAX_COST = 10, 800  # of one kernel
+_MAX_ROOTS, _MAX_COST = 40, 800  # of one kernel
 _SWAPPED = 256  # elements from which a loop's carry trades memory with its next value, rather than being copied
 
 
@@ -132,19 +132,40 @@ class _BlockPlanner:
         replaced = [self.buffer(self.ordering.replaces[node])] if node in self.ordering.replaces else []
         after = [self.last_write.get(x, -1) for x in (*reads, *written)]
         earliest = max(after + [self.last_read.get(x, -1) for x in (*written, *replaced)], default=-1)
-        siblings = [self.last_read.get(x, -1) for x, same in reads.items() if same]
+        siblings = [
+            n
+            for x, same in reads.items()
+            if (n := self.last_read.get(x, -1)) >= 0 and self.tasks[n].reads.get(x) == same
+        ]
         for position in sorted({n for n in (earliest, *siblings) if n >= max(earliest, 0)}):
-            host = self.tasks[position]
-            if (position in after or position in siblings) and host.absorb(task):
-                break
+            if position in after or position in siblings:
+                self._gather_producers(task, position)
+                if self.tasks[position].absorb(task):
+                    break
         else:
             position = len(self.tasks)
             self.tasks.append(task)
-        for buffer in reads:
+        self._record(task, position)
+
+    def _record(self, task: _Task, position: int) -> None:
+        for buffer in task.reads:
             self.last_read[buffer] = max(position, self.last_read.get(buffer, -1))
-        for buffer in written:
+        for buffer in task.writes:
             self.first_write.setdefault(buffer, position)
             self.last_write[buffer] = position
+
+    def _gather_producers(self, task: _Task, position: int) -> None:
+        """Move down to `position` the earlier tasks whose results nothing has read yet, and `task` is about to."""
+        for earlier in sorted({self.last_write.get(x, position) for x, same in task.reads.items() if same}):
+            producer = self.tasks[earlier]
+            if earlier >= position or producer.size != task.size or producer.plain != producer.writes:
+                continue
+            unread = all(self.last_read.get(x, -1) <= earlier == self.last_write[x] for x in producer.writes)
+            unchanged = all(self.last_write.get(x, -1) < earlier for x in producer.reads)
+            if unread and unchanged and self.tasks[position].absorb(producer):
+                producer.nodes, producer.kind = [], "moved"
+                self.first_write.update(dict.fromkeys(producer.writes, position))
+                self._record(producer, position)
 
     def _can_merge(self, result: Buffer, home: Buffer) -> bool:
         """Whether a result can be built in its destination, because what that held is no longer needed."""
@@ -190,7 +211,8 @@ class _BlockPlanner:
         for node in self.ordering:
             self._add(node)
         copies = self.deliver(homes)
-        return tile_steps([*map(self._step, range(len(self.tasks))), *copies], self.block, self.planner.machine)
+        computed = [self._step(position) for position, task in enumerate(self.tasks) if task.nodes]
+        return tile_steps([*computed, *copies], self.block, self.planner.machine)
 
     def _step(self, position: int) -> Step:
         task, machine, stored = self.tasks[position], self.planner.machine, self.fusion.stored

@@ -190,7 +190,13 @@ def schedule_kernel(kernel: Kernel, machine: Machine, repeats: bool = False) -> 
         # Wider vectors are several registers, whose chains of dependent operations overlap.
         chained = sum(register_depth(write, best.order, 0, masks) < len(best.order) for write in kernel.writes)
         extent = kernel.extents[best.vector]
-        factor = 4 if body <= 12 and (0 < chained <= 3 or extent == 4 * natural) else 2 if body < 200 else 1
+        factor = (
+            4
+            if body <= 12 and (0 < chained <= 3 or extent == 4 * natural)
+            else 2
+            if body < 200 and len(kernel.writes) < 6
+            else 1
+        )
         if repeats and len(kernel.extents) == 1 and extent in (natural, 2 * natural, 4 * natural) and body < 100:
             return best._replace(lanes=extent), cycles  # one step, which is inlined
         while factor > 1 and (

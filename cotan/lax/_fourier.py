@@ -1,8 +1,9 @@
-"""The fast Fourier transform in real arithmetic, mostly as products with small constant matrices.
+"""The fast Fourier transform in real arithmetic.
 
-Signals are the columns of a pair of real matrices, so that every step works along contiguous rows. A short transform is
-a few Stockham passes, each one batched matrix product with its twiddle factors multiplied in. A long one is two shorter
-ones (Bailey's four steps), and a length with a large prime factor becomes a convolution (Bluestein).
+Signals are the columns of a pair of real matrices, so that every step works along contiguous rows. A length made of 2,
+3 and 5 is done by butterflies. Other short ones are a few Stockham passes, each one batched matrix product with its
+twiddle factors multiplied in. A long transform is two shorter ones (Bailey's four steps), and a length with a large
+prime factor becomes a convolution (Bluestein).
 """
 
 import functools
@@ -21,9 +22,11 @@ Parts = Sequence[Array]  # the real and the imaginary part of an array, or a rea
 
 _LARGEST_PRIME = 127  # beyond which a convolution costs less than a matrix
 _LONGEST_PASSES = 1024  # beyond which the passes' matrices crowd the cache
+_LONGEST_BUTTERFLIES = 4096  # beyond which a block of columns outgrows the cache
 _LONGEST_COLUMNS = 1 << 14  # beyond which no block fits in the cache
 _LANES = 16  # the fewest columns that keep a matrix product busy
-_BLOCK = 1 << 14  # how many points stay in cache from pass to pass
+_LINE = 64  # bytes in a row of the narrowest block
+_BLOCK = 1 << 15  # bytes of each part that stay in cache from pass to pass
 
 
 def _prime_factors(n: int) -> list[int]:
@@ -113,16 +116,89 @@ def _passes(z: Parts) -> Parts:
     return [lax.index_in_dim(state, part, keepdims=False) for part in range(2)]
 
 
+def _small_transform(points: list[Parts]) -> list[Parts]:
+    """The transform of 2, 3, 4 or 5 points, written out."""
+
+    def plus(a: Parts, b: Parts) -> Parts:
+        return [x + y for x, y in zip(a, b)]
+
+    def minus(a: Parts, b: Parts) -> Parts:
+        return [x - y for x, y in zip(a, b)]
+
+    def turned(a: Parts, b: Parts) -> list[Parts]:
+        """`a - ib` and `a + ib`."""
+        return [(a[0] + b[1], a[1] - b[0]), (a[0] - b[1], a[1] + b[0])]
+
+    count, first = len(points), points[0]
+    if count == 2:
+        return [plus(*points), minus(*points)]
+    if count == 4:
+        even, odd = _small_transform(points[::2]), _small_transform(points[1::2])
+        one, three = turned(even[1], odd[1])
+        return [plus(even[0], odd[0]), one, minus(even[0], odd[0]), three]
+    pairs = range(1, count // 2 + 1)
+    sums, differences = ([combine(points[n], points[-n]) for n in pairs] for combine in (plus, minus))
+    results = [functools.reduce(plus, sums, first)] * count
+    for k in pairs:
+        roots = roots_of_unity(k * np.array(pairs), count)
+        cosines = functools.reduce(plus, [[x * float(w.real) for x in z] for z, w in zip(sums, roots)], first)
+        sines = functools.reduce(plus, [[x * float(-w.imag) for x in z] for z, w in zip(differences, roots)])
+        results[k], results[-k] = turned(cosines, sines)
+    return results
+
+
+def _butterfly_pass(z: Parts, twiddles: Array) -> tuple[Parts, None]:
+    """Transform the rows that are equally far apart, and store the results next to each other."""
+    (n, columns), radix = z[0].shape, twiddles.shape[1] + 1
+    strips = _reshape(z, radix, n // radix, 1, columns)
+    first, *others = _small_transform([[lax.index_in_dim(x, k, keepdims=False) for x in strips] for k in range(radix)])
+    results = [first]
+    for k, (x, y) in enumerate(others):
+        c, s = (
+            lax.reshape(lax.slice(twiddles, (0, k, part), (n // radix, k + 1, part + 1)), (n // radix, 1, 1))
+            for part in range(2)
+        )
+        results.append((x * c - y * s, x * s + y * c))
+    return _reshape([lax.concatenate(parts, 1) for parts in zip(*results)], n, columns), None
+
+
+@functools.lru_cache(maxsize=32)
+def _butterfly_tables(n: int, dtype: np.dtype) -> tuple[list[Array], Array]:
+    """For each radix, the twiddle factors of its passes; and the row in which each frequency ends up."""
+    primes, tables, done = _prime_factors(n), [], []
+    for radix, count in (4, primes.count(2) // 2), (2, primes.count(2) % 2), (3, primes.count(3)), (5, primes.count(5)):
+        passes = []
+        for _ in range(count):
+            found = math.prod(done)
+            roots = roots_of_unity(np.outer(np.arange(n // radix) // found * found, range(1, radix)), n)
+            passes.append(np.stack([roots.real, roots.imag], -1))
+            done.append(radix)
+        tables += [np.array(passes, dtype)] * bool(count)
+    rows = np.arange(n, dtype=np.int32).reshape(done).T.reshape(n, 1).copy()
+    *twiddles, order = (ArrayImpl(ShapedArray(x.shape, x.dtype), x) for x in (*tables, rows))
+    return twiddles, order
+
+
+def _butterflies(z: Parts) -> Parts:
+    """Pease's transform. Every pass moves its rows alike, so all those of one radix are a loop round one kernel."""
+    n, columns = z[0].shape
+    tables, order = _butterfly_tables(n, z[0].dtype)
+    for twiddles in tables:
+        z = lax.scan(_butterfly_pass, list(z), twiddles)[0]
+    return [lax.gather(x, order, lax.GatherDimensionNumbers((1,), (0,), (0,)), (1, columns), mode="clip") for x in z]
+
+
 def _in_blocks(function: Callable[[Parts], Parts], z: Parts, as_rows: bool) -> Parts:
     """Apply a function of columns to a few at a time, which keeps its work in cache and shares it among threads.
 
     If the results will be read `as_rows`, they are stored so, since a block is cheaper to transpose than the whole.
     """
     n, columns = z[0].shape
-    count = -(-columns // (_LANES * max(1, _BLOCK // (n * _LANES))))
+    line = _LINE // z[0].dtype.itemsize
+    count = -(-columns // (line * max(1, _BLOCK // (n * _LINE))))
     if count < 2 or n > _LONGEST_COLUMNS:
         return function(z)
-    width = _LANES * -(-columns // (count * _LANES))
+    width = line * -(-columns // (count * line))
     blocks = [moveaxis(lax.reshape(_pad(x, 1, 0, count * width - columns), (n, count, width)), 1, 0) for x in z]
 
     def step(_: None, block: Parts) -> tuple[None, Parts]:
@@ -159,6 +235,8 @@ def _forward(z: Parts) -> Parts:
     primes = _prime_factors(n)
     if primes[-1] > _LARGEST_PRIME:
         return _bluestein(z)
+    if primes[-1] <= 5 and _LANES < n <= _LONGEST_BUTTERFLIES and columns >= _LANES // 2:
+        return _butterflies(z)
     if n <= _LANES or primes == [n] or (n <= _LONGEST_PASSES and columns >= _LANES):
         return _passes(z)
     return _four_steps(z)

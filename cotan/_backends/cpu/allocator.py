@@ -15,7 +15,6 @@ from cotan._core.typing import Shape
 
 POOLED = 64 << 10  # bytes from which an array comes from here
 _HUGE_PAGE = 2 << 20
-_MOST_IDLE = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 8
 _colours = itertools.count()
 Block = tuple[mmap.mmap, int, int]  # memory, the offset to use in it, and the size class
 
@@ -48,6 +47,7 @@ class _Pool:
         self.idle: dict[int, list[Block]] = collections.defaultdict(list)
         self.lent: dict[int, tuple[Any, Block]] = {}
         self.idle_bytes = self.lent_bytes = self.peak = 0
+        self.most_idle = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 8
 
     def empty(self, shape: Shape, dtype: np.dtype, nbytes: int) -> np.ndarray:
         size = _size_class(nbytes)
@@ -70,7 +70,7 @@ class _Pool:
         block = self.lent.pop(id(watcher))[1]
         with self.lock:
             self.lent_bytes -= block[2]
-            if self.idle_bytes + block[2] <= _MOST_IDLE:
+            if self.idle_bytes + block[2] <= self.most_idle:
                 self.idle[block[2]].append(block)
                 self.idle_bytes += block[2]
 
