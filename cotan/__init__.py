@@ -46,7 +46,7 @@ __version__ = "0.1.0"
 __version_info__ = tuple(map(int, __version__.split(".")))
 
 _SUBMODULES = (
-    "ad_checkpoint api_util checkpoint_policies core custom_batching custom_derivatives debug dlpack dtypes errors "
+    "ad ad_checkpoint api_util checkpoint_policies core custom_batching custom_derivatives debug dlpack dtypes errors "
     "example_libraries experimental extend flatten_util image interpreters memory nn ops random ref scipy sharding "
     "stages test_util tree tree_util typing"
 ).split()

@@ -2,14 +2,18 @@
 
 import collections
 import math
+import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
+
+import numpy as np
 
 from cotan._core import dtypes
 from cotan._core.array import SCALAR_AVALS, Array, ArrayImpl
 from cotan._core.config import settings
-from cotan._core.source import with_user_line
+from cotan._core.source import is_user_file, with_user_line
 
 
 class bint(dtypes.ExtendedDType):
@@ -53,6 +57,11 @@ class Length:
         self.name, self.bound = name, bound
 
 
+def _user_asks() -> bool:
+    """Whether the operator that is running was applied in the user's code."""
+    return is_user_file(sys._getframe(2).f_code.co_filename)
+
+
 class RaggedSize(Array, DynamicSize):
     """A constant times a product of lengths. In a shape it is a size, and in arithmetic an integer scalar."""
 
@@ -66,11 +75,19 @@ class RaggedSize(Array, DynamicSize):
     def _key(self) -> tuple[Any, ...]:
         return frozenset(collections.Counter(self.lengths).items()), self.factor
 
-    def __eq__(self, other: object) -> bool:
+    def _is(self, other: object) -> bool:
         return type(other) is RaggedSize and self._key() == other._key()
 
-    def __ne__(self, other: object) -> bool:
-        return not self == other
+    def _may_equal(self, other: object) -> bool:
+        """Whether a value other than this size equals it in some examples."""
+        return isinstance(other, (Array, numbers.Number, np.ndarray)) and not self._is(other)
+
+    # Shape rules ask whether two sizes are the same symbol. A user asks about the length, and gets a traced answer.
+    def __eq__(self, other: object) -> Any:
+        return Array.__eq__(self, other) if _user_asks() and self._may_equal(other) else self._is(other)
+
+    def __ne__(self, other: object) -> Any:
+        return Array.__ne__(self, other) if _user_asks() and self._may_equal(other) else not self._is(other)
 
     def __hash__(self) -> int:
         return hash(self._key())
@@ -103,6 +120,8 @@ class RaggedSize(Array, DynamicSize):
         return self._compare(operator.ge, other)
 
     def __bool__(self) -> bool:
+        if _user_asks():
+            self._refuse()
         # Short cuts for empty arrays must not be taken, since other examples have elements.
         return self.bound > 0
 

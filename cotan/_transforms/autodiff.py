@@ -15,6 +15,7 @@ from cotan._core.typing import PyTree
 from cotan._transforms.boundary import api_boundary, check_callable, hide_own_frames, transformed
 from cotan.interpreters import ad
 from cotan.interpreters import partial_eval as pe
+from cotan.lax._state import is_ref
 
 ArgNums = int | Sequence[int]
 
@@ -160,6 +161,12 @@ class Pullback(_Derivative):
         results = ad.backward_pass(jaxpr, self.residuals, inputs, select(nonzeros, cotangents))
         return in_tree.unflatten(map(ad.materialise, results))
 
+    def with_refs(self, *targets: Any) -> Callable[[Any], Any]:
+        """This function, told for each input to add its cotangent to a Ref, or `ad.GradValue()` or `ad.DontWant()`."""
+        from cotan.ad import delivering  # which is written on Refs
+
+        return delivering(self, self.structure.in_tree, [var.aval for var in self.structure.jaxpr.invars], targets)
+
 
 class Transpose(Pullback):
     """What `linear_transpose` returns."""
@@ -170,6 +177,13 @@ class Transpose(Pullback):
 def _linearize(
     kind: type[_Derivative], fun: Callable[..., Any], inputs: Sequence[Any], in_tree: PyTreeDef, has_aux: bool
 ) -> tuple[Any, ...]:
+    if kind is Pullback and any(map(is_ref, inputs)):
+        raise ValueError(
+            with_user_line(
+                "Reverse mode cannot differentiate with respect to a Ref. Pass `ref[...]`; "
+                "to add the gradient to a Ref, use the `with_refs` method of the function that vjp returns."
+            )
+        )
     flat = ad.FlatFunction(fun, in_tree, has_aux)
     outputs, nonzeros, jaxpr, residuals = ad.linearize_flat(flat, inputs)
     out_avals = tuple([typeof(x).to_tangent_aval() for x in outputs])

@@ -21,9 +21,10 @@ from cotan.lax import _lanes as lanes
 from cotan.lax._arithmetic import clamp
 from cotan.lax._bodies import either, negated
 from cotan.lax._builtin import Builtin
+from cotan.lax._call import as_strong
 from cotan.lax._convert import convert_element_type
 from cotan.lax._logic import eq, ne
-from cotan.lax._state import discharged, takes_refs, through_values
+from cotan.lax._state import discharged, must_discharge, through_values
 
 __all__ = ["cond", "cond_p", "switch"]
 
@@ -110,6 +111,16 @@ class Cond(Builtin):
     multiple_results = True
     cache_types = False
 
+    def bind(self, *args: Any, **params: Any) -> Any:
+        branches = params["branches"]
+        if not must_discharge(args, *branches):
+            return super().bind(*args, **params)
+
+        def run(values: list[Any], changed: list[bool]) -> list[Any]:
+            return self.bind(args[0], *values, branches=tuple(discharged(branch, changed) for branch in branches))
+
+        return through_values(args[1:], branches, run)
+
     def abstract(self, index: Any, *avals: Any, branches: Branches) -> list[Any]:
         if index.shape or index.dtype != dtypes.int32:
             raise TypeError(f"cond: the index must be an int32 scalar, but got {index}.")
@@ -154,7 +165,7 @@ class Cond(Builtin):
         transposed, given = _agreeing(lambda old, forced: ad.transpose_jaxpr(old, linear, nonzeros, forced), branches)
         results = self.bind(index, *partition(linear, args)[0], *select(nonzeros, cotangents), branches=transposed)
         nothing = [None] * len(args)
-        return [None, *merge(linear, nothing, merge(given, nothing, results))]
+        return [None, *merge(linear, nothing, merge(given, nothing, as_strong(results, cotangents, branches[0])))]
 
     def batch_axis(self, axis_data: batching.AxisData, args: Any, dims: Sequence[Any], *, branches: Branches) -> Any:
         if axis_data.name is None and all(dim is None for dim in dims):
@@ -246,17 +257,7 @@ def _choose(caller: str, index: Any, functions: Sequence[Any], names: Sequence[s
     traced = [bodies.trace_body(caller, function, in_tree, avals) for function in functions[::order]][::order]
     _check_branches(caller, names[::order], traced[::order])
     consts, branches = bodies.share_constants(traced)
-    return traced[0].out_tree.unflatten(_bind(index, consts + args, branches))
-
-
-def _bind(index: Any, args: list[Any], branches: Branches) -> list[Any]:
-    if not takes_refs(branches[0]):
-        return cond_p.bind(index, *args, branches=branches)
-
-    def run(values: list[Any], changed: list[bool]) -> list[Any]:
-        return _bind(index, values, tuple(discharged(branch, changed) for branch in branches))
-
-    return through_values(args, branches, run)
+    return traced[0].out_tree.unflatten(cond_p.bind(index, *consts, *args, branches=branches))
 
 
 def _operands(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from cotan._core import hooks
 from cotan._core.array import typeof
 from cotan._core.avals import ShapedArray, unmapped_aval
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Var, memoised
 from cotan._core.lists import merge, partition, select, split_list
+from cotan._core.primitive import no_effects
 from cotan._core.staging import trace_closed
 from cotan.interpreters import partial_eval as pe
 from cotan.lax._barrier import optimization_barrier
+from cotan.lax._bodies import rewired
 from cotan.lax._builtin import Builtin
-from cotan.lax._call import Jit, jit_p
+from cotan.lax._call import Jit
 
 Policy = Callable[..., Any]  # (primitive, *avals, **params) -> whether an equation's outputs may be stored
 
@@ -51,6 +54,47 @@ class Name(Builtin):
 name_p = Name("name")
 
 
+def _split_branches(branches: Sequence[ClosedJaxpr], policy: Policy | None) -> tuple[Any, Any, list[Any]]:
+    """`_split_by_policy` for a `cond`. A branch stores zeros in the places of the others' values."""
+    parts = [_split_by_policy(branch, policy) for branch in branches]
+    count = len(branches[0].outvars)
+    groups = [storing.out_avals[count:] for storing, _ in parts]
+
+    def widened(number: int) -> tuple[ClosedJaxpr, ClosedJaxpr]:
+        storing, loading = parts[number]
+        before, after = sum(groups[:number], []), sum(groups[number + 1 :], [])
+
+        def padded(*args: Any) -> list[Any]:
+            outputs, own = split_list(storing(*args), count)
+            return [*outputs, *map(hooks.zeros, before), *own, *map(hooks.zeros, after)]
+
+        inputs, own = split_list(loading.invars, len(storing.invars))
+        invars = [*inputs, *map(Var, before), *own, *map(Var, after)]
+        return trace_closed(padded, storing.in_avals), rewired(loading, invars)
+
+    storing, loading = zip(*map(widened, range(len(parts))))
+    return storing, loading, sum(groups, [])
+
+
+def _split_equation(eqn: JaxprEqn, policy: Policy | None) -> tuple[JaxprEqn, JaxprEqn, list[Var]]:
+    """`_split_by_policy` for a call, a `scan` or a `cond`: its two equations, and the variables between them."""
+    key = "branches" if eqn.primitive.name == "cond" else "jaxpr"
+    if key == "branches":
+        storing, loading, avals = _split_branches(eqn.params[key], policy)
+    else:
+        storing, loading = _split_by_policy(eqn.params[key], policy)
+        avals = storing.out_avals[len(eqn.outvars) :]
+    if eqn.primitive.name == "scan":
+        avals = [unmapped_aval(eqn.params["length"], 0, aval) for aval in avals]
+    extra = [Var(aval) for aval in avals]
+    first = eqn.replace(outvars=[*eqn.outvars, *extra], params=eqn.params | {key: storing})
+    return (
+        first,
+        eqn.replace(invars=[*eqn.invars, *extra], params=eqn.params | {key: loading}, effects=no_effects),
+        extra,
+    )
+
+
 @memoised
 def _split_by_policy(jaxpr: ClosedJaxpr, policy: Policy | None) -> tuple[ClosedJaxpr, ClosedJaxpr]:
     """The program with what may be stored as extra outputs, and the program that takes those as extra inputs."""
@@ -58,15 +102,10 @@ def _split_by_policy(jaxpr: ClosedJaxpr, policy: Policy | None) -> tuple[ClosedJ
     again: list[JaxprEqn] = []
     stored: list[Var] = []
     for eqn in jaxpr.eqns:
-        if (eqn.primitive is jit_p or eqn.primitive.name == "scan") and (policy is not None or eqn.effects):
-            storing, loading = _split_by_policy(eqn.params["jaxpr"], policy)
-            avals = storing.out_avals[len(eqn.outvars) :]
-            if eqn.primitive is not jit_p:
-                avals = [unmapped_aval(eqn.params["length"], 0, aval) for aval in avals]
-            extra = [Var(aval) for aval in avals]
-            first.append(eqn.replace(outvars=[*eqn.outvars, *extra], params=eqn.params | {"jaxpr": storing}))
-            params = eqn.params | {"jaxpr": loading}
-            again.append(eqn.replace(invars=[*eqn.invars, *extra], params=params, effects=loading.effects))
+        if eqn.primitive.name in ("jit", "scan", "cond") and (policy is not None or eqn.effects):
+            storing, loading, extra = _split_equation(eqn, policy)
+            first.append(storing)
+            again.append(loading)
             stored += extra
             continue
         first.append(eqn)

@@ -22,10 +22,10 @@ from cotan.interpreters import partial_eval as pe
 from cotan.lax import _bodies as bodies
 from cotan.lax._bodies import negated, settle
 from cotan.lax._builtin import Builtin
-from cotan.lax._call import dependent_outputs, forward_inputs
+from cotan.lax._call import as_strong, dependent_outputs, forward_inputs
 from cotan.lax._loop_rules import SplitBody, jvp_loop, split_body, transpose_loop_body
 from cotan.lax._slicing import index_in_dim, stack
-from cotan.lax._state import discharged, is_ref, ref_inputs, takes_refs, through_values
+from cotan.lax._state import discharged, is_ref, must_discharge, ref_inputs, through_values
 
 __all__ = ["scan", "scan_p"]
 
@@ -49,6 +49,12 @@ class Scan(Builtin):
 
     multiple_results = True
     cache_types = False
+
+    def bind(self, *args: Any, **params: Any) -> Any:
+        if not must_discharge(args, params["jaxpr"]):
+            return super().bind(*args, **params)
+        groups = split_list(args, params["num_consts"], params["num_carry"])
+        return bind_scan(params["jaxpr"], *groups, params["length"], params["reverse"], params["unroll"])
 
     def abstract(
         self, *avals: Any, jaxpr: ClosedJaxpr, length: int, num_consts: int, num_carry: int, **params: Any
@@ -134,7 +140,7 @@ class Scan(Builtin):
         results, factors = split_list(results, sum(given))
         for (position, product), lhs, rhs in zip(products, factors[::2], factors[1::2]):
             results[position] = hooks.add(results[position], product.over_steps(lhs, rhs))
-        return merge(given, [None] * len(args), results)
+        return merge(given, [None] * len(args), as_strong(results, cotangents, params["jaxpr"]))
 
     def batch_axis(self, axis_data: batching.AxisData, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
         if axis_data.name is None and all(dim is None for dim in dims):
@@ -183,7 +189,7 @@ def bind_scan(
     unroll: int = 1,
 ) -> list[Any]:
     """Run a traced body as a scan, and give the last carry followed by the ys."""
-    if takes_refs(body):
+    if must_discharge([*consts, *carry, *xs], body):
         num_ys = len(body.outvars) - len(carry)
 
         def run(values: list[Any], changed: list[bool]) -> list[Any]:

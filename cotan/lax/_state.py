@@ -3,6 +3,7 @@
 A `Ref` is a cell that holds an array or a tracer. Under the trace that made it, reading and writing are plain Python.
 Under a later trace they are the primitives `get` and `set`, on the whole value. A call, loop or branch whose jaxpr
 takes a reference is *discharged* as it is bound: the value is read before it, passed through it and written after it.
+One that hands a reference to a custom derivative waits for as long as it can, since the backward pass may write to it.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 from cotan._core import hooks
 from cotan._core.array import aval_handlers, typeof
 from cotan._core.avals import AbstractValue, ShapedArray
-from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, jaxprs_in_params, memoised
+from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params, memoised
 from cotan._core.lists import select, split_list
 from cotan._core.primitive import Effect, Primitive
 from cotan._core.source import with_user_line
@@ -19,6 +20,8 @@ from cotan._core.staging import StagingTrace, trace_closed
 from cotan._core.trace import eval_trace, state
 from cotan.interpreters import ad, batching, mlir
 from cotan.lax._builtin import Builtin
+
+_CALLS = ("jit", "remat2", "scan", "cond")  # the primitives that discharge themselves
 
 
 class AbstractRef(AbstractValue):
@@ -168,8 +171,8 @@ class NoDerivative(Builtin):
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         raise NotImplementedError(
             with_user_line(
-                "A function with a custom derivative that uses a Ref cannot be differentiated from outside a jit, a "
-                "loop or a cond. Take the derivative inside, or pass arrays."
+                "A function with a custom derivative that takes a Ref cannot be differentiated through a while_loop, "
+                "or from outside the function that made the Ref. Use scan, or make the Ref outside and pass it in."
             )
         )
 
@@ -205,6 +208,25 @@ def takes_refs(jaxpr: ClosedJaxpr) -> bool:
     return found
 
 
+def _is_custom_use(eqn: JaxprEqn) -> bool:
+    """Whether an equation takes a reference that it cannot discharge itself."""
+    return not isinstance(eqn.primitive, _Access) and eqn.primitive.name not in _CALLS and any(map(is_ref, eqn.invars))
+
+
+@memoised
+def _has_custom_use(jaxpr: Jaxpr) -> bool:
+    users = [eqn for eqn in jaxpr.eqns if any(map(is_ref, eqn.invars))]
+    return any(_is_custom_use(eqn) or any(map(_has_custom_use, jaxprs_in_params(eqn.params))) for eqn in users)
+
+
+def must_discharge(args: Sequence[Any], *jaxprs: ClosedJaxpr) -> bool:
+    """Whether a call of `jaxprs`, which all take `args`, has references that are to become values now."""
+    if not takes_refs(jaxprs[0]):
+        return False
+    at_home = any(isinstance(x, Cell) and x._at_home() for x in args)
+    return at_home or not any(_has_custom_use(jaxpr.jaxpr) for jaxpr in jaxprs)
+
+
 @memoised
 def discharge(jaxpr: ClosedJaxpr) -> tuple[ClosedJaxpr, list[bool]]:
     """A jaxpr that takes values for references and also gives their last values; and which of them it changes."""
@@ -215,12 +237,7 @@ def discharge(jaxpr: ClosedJaxpr) -> tuple[ClosedJaxpr, list[bool]]:
                 "Return `ref[...]`; a loop's body can simply close over the Ref."
             )
         )
-    eqns = [
-        eqn.replace(primitive=_Inlined(eqn))
-        if not isinstance(eqn.primitive, _Access) and any(map(is_ref, eqn.invars))
-        else eqn
-        for eqn in jaxpr.eqns
-    ]
+    eqns = [eqn.replace(primitive=_Inlined(eqn)) if _is_custom_use(eqn) else eqn for eqn in jaxpr.eqns]
     flat, refs = jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=eqns)), ref_inputs(jaxpr)
 
     def on_values(*values: Any) -> list[Any]:
