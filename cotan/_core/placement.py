@@ -10,6 +10,7 @@ from cotan._core.array import ArrayImpl, to_array
 from cotan._core.devices import Device, current_device, devices
 from cotan._core.sharding import NamedSharding, Sharding, SingleDeviceSharding
 from cotan._core.source import with_user_line
+from cotan._core.trace import Tracer
 from cotan._core.tree import broadcast_prefix, tree_flatten, tree_leaves, tree_map
 from cotan._core.typing import PyTree
 
@@ -54,6 +55,8 @@ def copy_to_host_async(x: PyTree) -> PyTree:
 
 
 def _to_host(x: Any) -> Any:
+    if isinstance(x, Tracer):
+        return x
     if isinstance(x, ArrayImpl) and x.aval.kind == "x":
         return x.block_until_ready()
     return np.asarray(x) if hasattr(type(x), "__array__") and not isinstance(x, (np.ndarray, np.generic)) else x

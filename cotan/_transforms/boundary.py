@@ -13,6 +13,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 _NOTE = "Cotan's own frames are hidden. Set JAX_TRACEBACK_FILTERING=off to see them."
 
 
+class UnfilteredStackTrace(Exception):
+    """With `jax_traceback_filtering="remove_frames"`, the cause of an error: it has the frames that were removed."""
+
+
 def check_callable(function: Any) -> None:
     """Refuse what no transformation can take."""
     if not callable(function):
@@ -29,6 +33,14 @@ def hide_own_frames(error: BaseException) -> None:
     while entry is not None:
         entries.append(entry)
         entry = entry.tb_next
+    if settings.jax_traceback_filtering == "tracebackhide":  # pytest and IPython leave out the frames so marked
+        for entry in entries:
+            if not is_user_file(entry.tb_frame.f_code.co_filename):
+                entry.tb_frame.f_locals["__tracebackhide__"] = True
+        return
+    if settings.jax_traceback_filtering == "remove_frames" and not isinstance(error.__cause__, UnfilteredStackTrace):
+        whole = UnfilteredStackTrace(f"{type(error).__name__}: {error}").with_traceback(error.__traceback__)
+        whole.__cause__, error.__cause__ = error.__cause__, whole
     shorter = None
     for entry in reversed(entries):
         if is_user_file(entry.tb_frame.f_code.co_filename):

@@ -86,6 +86,15 @@ def _trace(function: Callable[..., Any], signature: Signature, traced_for: str) 
         debug.arg_names = None  # the jaxpr must not keep its function alive
 
 
+def _abstract_signature(
+    function: Callable[..., Any], static: arguments.Selection, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Signature:
+    """For a call that is only traced, where anything with a shape and a dtype stands for an array."""
+    dynamic, statics = arguments.split_static(static, args, kwargs)
+    _, tree, avals = arguments.flatten_arguments(function, dynamic, arguments.described_type)
+    return Signature(tree, avals, statics, settings.key, state.axes)
+
+
 def _signature(
     function: Callable[..., Any], static: arguments.Selection, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[Any], Signature]:
@@ -175,7 +184,7 @@ class PjitFunction:
         """The function traced for the types of these arguments, which may be `ShapeDtypeStruct`s."""
         from cotan._transforms.ahead_of_time import Traced
 
-        signature = _signature(self._fun, self._static, args, kwargs)[1]
+        signature = _abstract_signature(self._fun, self._static, args, kwargs)
         staged = self._stage(signature)
         return Traced(self._fun, signature, staged, self._donated_leaves(signature, staged.jaxpr))
 
@@ -186,7 +195,7 @@ class PjitFunction:
     @api_boundary
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """The shapes and dtypes of the results, without computing them."""
-        jaxpr, _, out_tree = self._stage(_signature(self._fun, self._static, args, kwargs)[1])
+        jaxpr, _, out_tree = self._stage(_abstract_signature(self._fun, self._static, args, kwargs))
         return _shapes(jaxpr, out_tree)
 
     def clear_cache(self) -> None:
@@ -253,7 +262,7 @@ def make_jaxpr(
         with ExitStack() as axes:
             for name, size in axis_env or ():
                 axes.enter_context(named_axis(name, size))
-            jaxpr, out_tree = _trace(fun, _signature(fun, static, args, kwargs)[1], "make_jaxpr")
+            jaxpr, out_tree = _trace(fun, _abstract_signature(fun, static, args, kwargs), "make_jaxpr")
         return (jaxpr, _shapes(jaxpr, out_tree)) if return_shape else jaxpr
 
     make.__name__ = f"make_jaxpr({function_name(fun)})"

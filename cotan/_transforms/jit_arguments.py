@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cotan._core.array import typeof
+from cotan._core.avals import ShapeDtypeStruct
 from cotan._core.source import with_user_line
 from cotan._core.staging import function_name
 from cotan._core.tree import PyTreeDef, keystr, tree_flatten, tree_flatten_with_path
@@ -135,13 +136,25 @@ def leaf_names(function: Callable[..., Any], tree: PyTreeDef) -> list[str]:
     return [argument_name(function, path[1].key if path[0].idx else path[1].idx) + keystr(path[2:]) for path in paths]
 
 
-def flatten_arguments(function: Callable[..., Any], dynamic: Any) -> tuple[list[Any], PyTreeDef, tuple[Any, ...]]:
+def described_type(x: Any) -> Any:
+    """The type of an array, or of any object that describes one with `shape` and `dtype`."""
+    try:
+        return typeof(x)
+    except TypeError:
+        if not (hasattr(x, "shape") and hasattr(x, "dtype")):
+            raise
+        return typeof(ShapeDtypeStruct(x.shape, x.dtype, weak_type=getattr(x, "weak_type", False)))
+
+
+def flatten_arguments(
+    function: Callable[..., Any], dynamic: Any, type_of: Callable[[Any], Any] = typeof
+) -> tuple[list[Any], PyTreeDef, tuple[Any, ...]]:
     """The leaves of `(args, kwargs)`, their structure and their types."""
     leaves, tree = tree_flatten(dynamic)
     avals = []
     for leaf in leaves:
         try:
-            avals.append(typeof(leaf))
+            avals.append(type_of(leaf))
         except TypeError:
             raise TypeError(
                 with_user_line(

@@ -1,5 +1,6 @@
 """Private JAX names that libraries touch, written on Cotan's core."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -28,6 +29,28 @@ def trace_state_clean() -> bool:
 def wait_for_tokens() -> None:
     """Wait for the effects of calls that have returned."""
     cotan.effects_barrier()
+
+
+def prefix_errors(prefix_tree: Any, full_tree: Any) -> list[Callable[[str], ValueError]]:
+    """For each place where one tree fails to be a prefix of another, a function from the first's name to an error."""
+    errors: list[Callable[[str], ValueError]] = []
+    pending = [("", prefix_tree, full_tree)]
+    while pending:
+        path, prefix, full = pending.pop()
+        if (handler := tree.handler_for(type(prefix))) is None:
+            continue
+        children, data = tree.children_with_keys(prefix, handler)
+        others = tree.children_with_keys(full, handler) if type(full) is type(prefix) else None
+        if others is None or others[1] != data or len(others[0]) != len(children):
+            errors.append(functools.partial(_prefix_error, path, prefix, full))
+        else:
+            pending += reversed([(f"{path}{key}", x, y) for (key, x), (_, y) in zip(children, others[0])])
+    return errors
+
+
+def _prefix_error(path: str, prefix: Any, full: Any, name: str) -> ValueError:
+    structures = tree.tree_structure(prefix), tree.tree_structure(full)
+    return ValueError(f"{name}{path} has the structure {structures[0]}, which is not a prefix of {structures[1]}.")
 
 
 class _StartedBackends(Mapping[str, Any]):

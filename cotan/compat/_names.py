@@ -26,6 +26,11 @@ EXTRAS: dict[str, dict[str, str]] = {
     "jax.experimental.array_serialization.serialization": {
         _UNSUPPORTED: "GlobalAsyncCheckpointManager GlobalAsyncCheckpointManagerBase get_tensorstore_spec"
     },
+    "jax.experimental.colocated_python": {
+        _UNSUPPORTED: "colocated_cpu_devices colocated_python colocated_python_class"
+    },
+    "jax.experimental.colocated_python.func": {},
+    "jax.experimental.colocated_python.serialization": {_UNSUPPORTED: "DeviceList"},
     "jax.interpreters.mlir": {_INTERNALS: "emit_python_callback"},
     "jax._src.ad_util": {"cotan.lax": "stop_gradient_p"},
     "jax._src.array": {"cotan._core.array": "ArrayImpl", _INTERNALS: "_reconstruct_array"},
@@ -35,6 +40,6 @@ EXTRAS: dict[str, dict[str, str]] = {
     "jax._src.dispatch": {_INTERNALS: "wait_for_tokens"},
     "jax._src.distributed": {_INTERNALS: "global_state"},
     "jax._src.state.types": {"cotan.ref": "AbstractRef"},
-    "jax._src.tree_util": {_INTERNALS: "_registry"},
+    "jax._src.tree_util": {_INTERNALS: "_registry prefix_errors"},
     "jax._src.xla_bridge": {_INTERNALS: "_backends"},
 }

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from types import FrameType
 
 from cotan._core import source
-from cotan._transforms.boundary import api_boundary
+from cotan._transforms.boundary import UnfilteredStackTrace, api_boundary
 
-__all__ = ["api_boundary", "include_frame", "register_exclusion"]
+__all__ = ["UnfilteredStackTrace", "api_boundary", "include_frame", "register_exclusion"]
 
 register_exclusion = source.exclude
 
@@ -23,6 +23,9 @@ class _ExcludedPaths:
 
     def __iter__(self) -> Iterator[str]:
         return iter(source.excluded_paths)
+
+    def __len__(self) -> int:
+        return len(source.excluded_paths)
 
     def remove(self, path: str) -> None:
         source.excluded_paths.remove(path)

@@ -22,3 +22,11 @@ class GlobalAsyncCheckpointManager(GlobalAsyncCheckpointManagerBase):
 
 def get_tensorstore_spec(*args: Any, **kwargs: Any) -> NoReturn:
     _refuse("get_tensorstore_spec", "Save whole arrays, with Orbax for one.")
+
+
+def colocated_python(*args: Any, **kwargs: Any) -> NoReturn:
+    _refuse("colocated_python", "Call the function in each process.")
+
+
+colocated_cpu_devices = colocated_python_class = colocated_python
+DeviceList = tuple

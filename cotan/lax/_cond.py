@@ -291,6 +291,10 @@ def cond(
 
     Both functions are traced, and must return the same structure, shapes and dtypes. Only one of them runs.
     """
+    if len(operands) == 2 and not callable(true_fun) and callable(false_fun) and callable(operands[1]):
+        # The older form, `cond(pred, true_operand, true_fun, false_operand, false_fun)`.
+        if_true, if_false = false_fun, operands[1]
+        return cond(pred, lambda x, _: if_true(x), lambda _, y: if_false(y), true_fun, operands[0])
     bodies.require_callable("cond", true_fun=true_fun, false_fun=false_fun)
     if not is_array_like(pred) or typeof(pred).shape or typeof(pred).kind not in "biuf":
         found = typeof(pred).str_short() if is_array_like(pred) else repr(pred)
