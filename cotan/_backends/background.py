@@ -28,7 +28,7 @@ class _Job:
 
     def __init__(self, executable: Executable, inputs: list[Any]) -> None:
         self.executable, self.inputs = executable, inputs
-        self.outputs: list[np.ndarray] = []
+        self.promises = [_Promise(self) for _ in executable.out_avals]
         self.error: BaseException | None = None
         self.lock, self.done = threading.Lock(), False
 
@@ -36,19 +36,22 @@ class _Job:
         with self.lock:
             if not self.done:
                 try:
-                    self.outputs = self.executable([resolved(x) for x in self.inputs])
+                    for promise, value in zip(self.promises, self.executable([resolved(x) for x in self.inputs])):
+                        promise.value = value
                 except Exception as error:
                     self.error = error
                 except BaseException:
                     self.error = JaxRuntimeError("The call that was making this array was interrupted.")
                     raise
                 finally:
-                    self.inputs, self.done = [], True
+                    self.inputs, self.promises, self.done = [], [], True  # each array lives, and is donated, by itself
 
 
 class _Promise:
-    def __init__(self, job: _Job, number: int) -> None:
-        self.job, self.number = job, number
+    value: np.ndarray
+
+    def __init__(self, job: _Job) -> None:
+        self.job = job
 
     def done(self) -> bool:
         return self.job.done
@@ -57,7 +60,7 @@ class _Promise:
         self.job.finish()
         if self.job.error is not None:
             raise self.job.error
-        return self.job.outputs[self.number]
+        return self.value
 
 
 def value_or_promise(x: ArrayImpl) -> Any:
@@ -82,8 +85,8 @@ def start(executable: Executable, inputs: list[Any]) -> list[ArrayImpl]:
     _run_queued(_MOST_QUEUED)
     job = _Job(executable, inputs)
     outputs = [ArrayImpl(aval, None) for aval in executable.out_avals]
-    for number, output in enumerate(outputs):
-        output._pending = _Promise(job, number)
+    for output, promise in zip(outputs, job.promises):
+        output._pending = promise
     _queued.append(job)
     try:
         _worker().submit(_run_queued)

@@ -1,6 +1,6 @@
 """The compiler's graph: a few kinds of node, built so that equal nodes are shared and invariant ones leave loops.
 
-Arrays are row-major. Besides the elementwise operations, whose arguments are scalars or have the node's size, there are:
+Arrays are row-major. Besides the elementwise operations, whose arguments are scalars or of their size, there are:
 
 - `const` (one value, as bits), `iota` (each element's position), `empty`, `data` (a constant array) and `input`.
 - `view(source, *starts)` reads through a `Layout`; `update(target, values, mask, *starts)` writes through one.
@@ -17,6 +17,7 @@ from cotan._compiler import elements, ranges
 from cotan._compiler import index as ix
 from cotan._core.typing import Shape
 
+MAX_SIZE = 1 << 48  # which leaves room in 64 bits for all the arithmetic on positions
 IN_MEMORY = frozenset(("input", "data", "empty", "param", "result"))
 COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
 
@@ -120,6 +121,8 @@ class Graph:
     def fresh(self, op: str, args: Iterable[Node], shape: Shape, dtype: str, attr: Any = None) -> Node:
         """A node that is not shared, and stays in the current block."""
         node = Node(op, tuple(args), shape, dtype, attr, self.block)
+        if node.size > MAX_SIZE:
+            raise MemoryError(f"An array of shape {shape} is too large to compile; the limit is 2**48 elements.")
         node.id = len(self.nodes)
         self.nodes.append(node)
         return node

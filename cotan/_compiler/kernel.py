@@ -61,7 +61,7 @@ class Kernel(NamedTuple):
     slots: tuple[tuple[str, int], ...]  # element type and size
 
     def accesses(self) -> list[tuple[int, ix.Index]]:
-        return [op.attr for op in self.ops if op.name == "load"] + [write[:2] for write in self.writes]  # type: ignore[misc]
+        return [op.attr for op in self.ops if op.name == "load"] + [write[:2] for write in self.writes]
 
     def dependencies(self) -> list[int]:
         """For each operation, a bit for each axis that its value depends on."""

@@ -38,7 +38,8 @@ def graph_text(nodes: list[Node], graph: Graph) -> str:
             attr = *attr[1:], *map(block_text, attr.blocks)
         place = blocks.setdefault(node.block, len(blocks))
         lines.append(
-            f"{place}| {names[node]}: {node.dtype}{list(node.shape)} = {node.op} {listed(node.args)} {'' if attr is None else attr}"
+            f"{place}| {names[node]}: {node.dtype}{list(node.shape)} = {node.op} "
+            f"{listed(node.args)} {'' if attr is None else attr}"
         )
     inputs = " ".join([f"{x.dtype}{list(x.shape)}" for x in graph.main.params])
     return "\n".join([f"inputs {inputs}", *lines, block_text(graph.main)])

@@ -1,4 +1,4 @@
-"""Where temporaries live: in registers, on the stack, in one tile's scratch, or in an arena shared out by live range."""
+"""Where temporaries live: in registers, on the stack, in a tile's scratch, or in an arena shared out by live range."""
 
 import bisect
 from collections import Counter

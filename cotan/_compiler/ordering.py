@@ -9,7 +9,7 @@ _LOOKAHEAD = 256  # nodes that may be moved ahead of one
 
 
 class Ordering:
-    """Yields the nodes to compute. A copy for overwriting whose source is in memory is left to the node that takes it."""
+    """Yields the nodes to compute. An owned copy of something in memory is left to the node that takes it."""
 
     def __init__(self, block: Block, fusion: Fusion) -> None:
         self.block, self.fusion = block, fusion

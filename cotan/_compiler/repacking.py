@@ -29,7 +29,9 @@ def with_repacking(call: Call, block: Block, machine: Machine) -> list[Call]:
         extents = [kernel.extents[axis] for axis in axes]
         strides = dict(zip(axes, ix.row_major(extents)))
         packed = _over(list(kernel.extents), [strides.get(axis, 0) for axis in range(len(kernel.extents))], 0)
-        loads, writes, slots = [], [], []
+        loads: list[Op] = []
+        writes: list[Write] = []
+        slots: list[Buffer] = []
         for number in numbers:
             dtype, (slot, position) = ops[number].dtype, ops[number].attr
             source = _over(extents, [ix.axis_stride(position, axis) for axis in axes], position.offset)

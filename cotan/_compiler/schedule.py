@@ -59,7 +59,7 @@ def is_transposed(write: Write, schedule: Schedule, masks: list[int]) -> bool:
     """Whether a write goes through square tiles, because its adjacent elements come from different vectors."""
     if schedule.vector in (None, schedule.order[-1]) or write.combine or write.guard is not None:
         return False
-    across = stride_along(write.position, schedule.vector, masks)  # type: ignore[arg-type]
+    across = stride_along(write.position, schedule.vector, masks)
     return across is not None and abs(across) > 4 and stride_along(write.position, schedule.order[-1], masks) == 1
 
 
@@ -93,7 +93,7 @@ def _cycles(kernel: Kernel, schedule: Schedule, masks: list[int]) -> float:
     def access(slot: int, position: ix.Index) -> float:
         stride = 0 if vector is None else stride_along(position, vector, masks)
         if stride is None or abs(stride) > SHUFFLED or stride < -1:
-            return 2.0 * lanes
+            return 3.5 * lanes
         dtype, size = kernel.slots[slot]
         jumps = abs(ix.axis_stride(position, order[-1])) * elements.BYTES[dtype] > 256 and size > 1 << 16
         return max(1.0, 1.5 * abs(stride) - 0.5) + (2 if jumps and kernel.extents[order[-1]] > 8 else 0)
@@ -110,7 +110,7 @@ def _cycles(kernel: Kernel, schedule: Schedule, masks: list[int]) -> float:
         if is_transposed(write, schedule, masks):
             total += 4 * trips[-1]
             continue
-        memory = 10 if stride == 0 else access(write.slot, write.position) * (2 if write.combine else 1)
+        memory = 7 if stride == 0 else access(write.slot, write.position) * (2 if write.combine else 1)
         total += trips[depth] * memory + (trips[-1] if depth < len(order) else 0)
         vertical = vector is not None and vector in order[:depth] and kernel.slots[write.slot][0][0] == "f"
         if vertical and trips[-1] > LONGEST_CHAIN * trips[depth]:

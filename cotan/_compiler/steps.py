@@ -58,8 +58,8 @@ class Call(Step):
 class Tiles(Step):
     """Kernels that run one after another on each tile of their rows, with the tiles shared out among tasks.
 
-    Every kernel's rows are `units` equal parts, and a tile is `tile` of those. A task after the first accumulates in its
-    own part of `partials[buffer]` rather than in the buffer.
+    Every kernel's rows are `units` equal parts, and a tile is `tile` of those. A task after the first accumulates in
+    its own part of `partials[buffer]` rather than in the buffer.
     """
 
     def __init__(self, calls: list[Call], units: int, tile: int, tasks: int, partials: dict[Buffer, Buffer]) -> None:

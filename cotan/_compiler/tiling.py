@@ -94,8 +94,9 @@ class _Group:
         cycles = sum(group.cycles for group in groups)
         tasks = min(int(cycles // TASK_CYCLES), MAX_TASKS)
         if partial_bytes := sum(buffer.nbytes for group in groups for buffer in group.partial):
+            affordable = int(cycles // partial_bytes)
             for_accuracy = min(max(group.terms for group in groups) // _TERMS_PER_TASK, _TERMS_PER_TASK)
-            tasks = min(max(min(tasks, 64), for_accuracy), int(cycles // partial_bytes))
+            tasks = min(max(min(tasks, 64), for_accuracy), max(min(affordable, 2), affordable // 3))
         tasks = max(1, min(tasks, units or self.units))
         return tasks if tasks >= 16 else 1 << tasks.bit_length() - 1
 

@@ -18,7 +18,7 @@ class _Key:
         self._step = step
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self._step == other._step  # type: ignore[attr-defined]
+        return type(other) is type(self) and self._step == other._step
 
     def __hash__(self) -> int:
         return hash(self._step)
@@ -151,7 +151,7 @@ def register_pytree_node(
     unflatten_func: Callable[[Any, Any], Any],
     flatten_with_keys_func: Callable[[Any], tuple[Iterable[tuple[Any, Any]], Any]] | None = None,
 ) -> None:
-    """Make a class a container: `flatten_func` gives (children, data) and `unflatten_func(data, children)` undoes it."""
+    """Make a class a container: `flatten_func` gives (children, data); `unflatten_func(data, children)` undoes it."""
     if nodetype in registry:
         raise ValueError(f"Duplicate custom PyTreeDef type registration for {nodetype}.")
     registry[nodetype] = Handler(flatten_func, unflatten_func, flatten_with_keys_func)
@@ -220,7 +220,9 @@ class PyTreeDef:
                 children.append(value)
         return children[0]
 
-    def walk(self, f_node: Callable[[Any, Any], Any], f_leaf: Callable[[Any], Any] | None, leaves: Iterable[Any]) -> Any:
+    def walk(
+        self, f_node: Callable[[Any, Any], Any], f_leaf: Callable[[Any], Any] | None, leaves: Iterable[Any]
+    ) -> Any:
         """Fold the tree: `f_leaf(leaf)` for each leaf, `f_node(children, data)` for each container."""
         values = leaves if f_leaf is None else map(f_leaf, leaves)
         return self._fold(values, lambda cls, data, children: f_node(tuple(children), data))
@@ -302,7 +304,9 @@ def _too_deep() -> RecursionError:
     return RecursionError(f"A pytree is nested more than {MAX_DEPTH} deep. Does it contain itself?")
 
 
-def _flatten(tree: Any, leaves: list[Any], nodes: list[Node], is_leaf: Callable[[Any], bool] | None, depth: int) -> None:
+def _flatten(
+    tree: Any, leaves: list[Any], nodes: list[Node], is_leaf: Callable[[Any], bool] | None, depth: int
+) -> None:
     cls = type(tree)
     handler = registry.get(cls)
     if handler is None and isinstance(tree, tuple):
@@ -344,7 +348,9 @@ def tree_structure(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -
     return tree_flatten(tree, is_leaf)[1]
 
 
-def tree_map(f: Callable[..., Any], tree: PyTree, *rest: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> PyTree:
+def tree_map(
+    f: Callable[..., Any], tree: PyTree, *rest: PyTree, is_leaf: Callable[[Any], bool] | None = None
+) -> PyTree:
     """A tree like `tree` holding `f` of each leaf, and of the matching parts of the other trees."""
     leaves, treedef = tree_flatten(tree, is_leaf)
     return treedef.unflatten([f(*parts) for parts in zip(leaves, *map(treedef.flatten_up_to, rest))])

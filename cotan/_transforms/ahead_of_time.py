@@ -88,6 +88,9 @@ class _Stage:
 
 
 class _Planned(_Stage):
+    _program: Any
+    _donated: tuple[int, ...]
+
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         if any(isinstance(x, Tracer) for x in self._staged.captured):

@@ -76,7 +76,8 @@ class _Source:
                 if place in places:
                     classes, value = map(self.given, places[place])
                     self.miss_if(
-                        f"{child} is not {value} and ({self.given(classes_of)}({child}) != {classes} or {child} != {value})"
+                        f"{child} is not {value} "
+                        f"and ({self.given(classes_of)}({child}) != {classes} or {child} != {value})"
                     )
                     continue
                 pending = [child]

@@ -141,8 +141,9 @@ def _small_transform(points: list[Parts]) -> list[Parts]:
     results = [functools.reduce(plus, sums, first)] * count
     for k in pairs:
         roots = roots_of_unity(k * np.array(pairs), count)
-        cosines = functools.reduce(plus, [[x * float(w.real) for x in z] for z, w in zip(sums, roots)], first)
-        sines = functools.reduce(plus, [[x * float(-w.imag) for x in z] for z, w in zip(differences, roots)])
+        cosines: Parts = functools.reduce(plus, [[x * float(w.real) for x in z] for z, w in zip(sums, roots)], first)
+        terms: list[Parts] = [[x * float(-w.imag) for x in z] for z, w in zip(differences, roots)]
+        sines = functools.reduce(plus, terms)
         results[k], results[-k] = turned(cosines, sines)
     return results
 
@@ -163,9 +164,9 @@ def _butterfly_pass(z: Parts, twiddles: Array) -> tuple[Parts, None]:
 
 
 @functools.lru_cache(maxsize=32)
-def _butterfly_tables(n: int, dtype: np.dtype) -> tuple[list[Array], Array]:
+def _butterfly_tables(n: int, dtype: np.dtype) -> tuple[list[ArrayImpl], ArrayImpl]:
     """For each radix, the twiddle factors of its passes; and the row in which each frequency ends up."""
-    primes, tables, done = _prime_factors(n), [], []
+    primes, tables, done = _prime_factors(n), [], list[int]()
     for radix, count in (4, primes.count(2) // 2), (2, primes.count(2) % 2), (3, primes.count(3)), (5, primes.count(5)):
         passes = []
         for _ in range(count):

@@ -23,7 +23,6 @@ __all__ = [
     "broadcast_shapes",
     "broadcast_to_rank",
     "collapse",
-    "copy_p",
     "expand_dims",
     "reshape",
     "reshape_p",
@@ -224,34 +223,12 @@ class Tile(Builtin):
         return self.bind(args[0], reps=inserted(reps, dims[0], 1)), dims[0]
 
 
-class Copy(Builtin):
-    """The same value in an array of its own, which outlives the deletion of the first."""
-
-    linear = True
-
-    def abstract(self, x: ShapedArray) -> ShapedArray:
-        return x
-
-    def reference(self, x: np.ndarray) -> np.ndarray:
-        return x.copy()
-
-    def expand(self, x: Any) -> Any:
-        return x
-
-    def transpose(self, cotangent: Any, x: Any) -> Any:
-        return [cotangent]
-
-    def batch(self, args: Any, dims: Any) -> Any:
-        return self.bind(args[0]), dims[0]
-
-
 broadcast_in_dim_p = BroadcastInDim("broadcast_in_dim")
 reshape_p = Reshape("reshape")
 transpose_p = Transpose("transpose")
 squeeze_p = Squeeze("squeeze")
 rev_p = Rev("rev")
 tile_p = Tile("tile")
-copy_p = Copy("copy")
 
 
 def inverse_permutation(permutation: Sequence[int]) -> Axes:

@@ -241,7 +241,8 @@ class Unstack(Builtin):
 
     def reference(self, x: np.ndarray, *, axis: int) -> list[np.ndarray]:
         before = (builtins.slice(None),) * axis
-        return [x[(*before, index, ...)] for index in range(x.shape[axis])]
+        places: list[Any] = [(*before, index, ...) for index in range(x.shape[axis])]
+        return [x[place] for place in places]
 
     def expand(self, x: Any, *, axis: int) -> list[Array]:
         return [index_in_dim(x, index, axis, keepdims=False) for index in range(x.shape[axis])]

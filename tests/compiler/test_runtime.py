@@ -177,9 +177,10 @@ def test_pooled_memory_is_reused_only_when_every_view_has_gone():
     assert len(addresses) == 1
 
 
-def test_an_impossible_allocation_is_an_error():
+@pytest.mark.parametrize("rows", [1 << 18, 1 << 40])
+def test_an_impossible_allocation_is_an_error(rows):
     with pytest.raises(MemoryError):
-        cotan.jit(lambda x: jnp.broadcast_to(x, (1 << 20, 1 << 30)))(1.0).block_until_ready()
+        cotan.jit(lambda x: jnp.broadcast_to(x, (rows, 1 << 30)))(1.0).block_until_ready()
 
 
 @pytest.mark.parametrize("size", [70_000, 1 << 20])

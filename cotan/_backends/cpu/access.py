@@ -112,9 +112,8 @@ class Access:
             x = f.load(scalar, 1, f.offset(pointer, offset, scalar))
         elif stride is None or not -1 <= stride <= SHUFFLED:
             kind = vector_of(scalar, lanes)
-            x = f(
-                f"call {kind} @llvm.masked.gather({self._scattered(slot, position, self.active(guard))}, {kind} zeroinitializer)"
-            )
+            places = self._scattered(slot, position, self.active(guard))
+            x = f(f"call {kind} @llvm.masked.gather({places}, {kind} zeroinitializer)")
         else:
             mask, start = self.active(guard), f.offset(pointer, self.first_lane(position), scalar)
             if stride == 1:
@@ -146,9 +145,8 @@ class Access:
         elif stride == 0:
             f.store(x, scalar, 1, f.offset(pointer, self.first_lane(position), scalar))
         elif stride is None or not -1 <= stride <= (SHUFFLED if self.operations.target.has_masks else 1):
-            f.do(
-                f"call void @llvm.masked.scatter({vector_of(scalar, lanes)} {x}, {self._scattered(slot, position, self.active(guard))})"
-            )
+            places = self._scattered(slot, position, self.active(guard))
+            f.do(f"call void @llvm.masked.scatter({vector_of(scalar, lanes)} {x}, {places})")
         else:
             mask, start = self.active(guard), f.offset(pointer, self.first_lane(position), scalar)
             if stride == 1:

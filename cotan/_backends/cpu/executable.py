@@ -146,7 +146,7 @@ class _Callbacks:
 
     def __call__(self, number: int, address: int) -> None:
         function, inputs, outputs = self.entries[number]
-        pointers = (ctypes.c_void_p * (len(inputs) + len(outputs))).from_address(address)
+        pointers: Any = (ctypes.c_void_p * (len(inputs) + len(outputs))).from_address(address)
         args = [np.empty(aval.shape, aval.storage) for aval in inputs]
         for arg, pointer in zip(args, pointers):
             ctypes.memmove(arg.ctypes.data, pointer, arg.nbytes)

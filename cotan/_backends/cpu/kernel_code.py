@@ -41,7 +41,7 @@ class _Nest:
         access, (name, dtype, inputs, attr) = self.access, self.kernel.ops[number]
         args = [access.values[n] for n in inputs]
         if name == "load":
-            value = access.load(*attr, args[0] if args else None)
+            value = access.load(attr[0], attr[1], args[0] if args else None)
         elif name == "index":
             value = access.index(attr, dtype)
         elif name == "within":
@@ -232,7 +232,8 @@ class _Nest:
                 target = f.offset(access.pointers[slot], access.first_lane(position), MEMORY_TYPES[dtype])
                 helper = self.operations.helper(f"transpose_{8 * elements.BYTES[dtype]}_{lanes}")
                 f.do(
-                    f"call void @{helper}(ptr {tile}, ptr {target}, i64 {access.stride(position)}, i64 {self.present}, i64 {count})"
+                    f"call void @{helper}(ptr {tile}, ptr {target}, i64 {access.stride(position)}, "
+                    f"i64 {self.present}, i64 {count})"
                 )
 
 

@@ -1,5 +1,6 @@
 """From LLVM text to machine code, and from that to addresses in this process."""
 
+import collections
 import ctypes
 import functools
 import itertools
@@ -17,6 +18,8 @@ from cotan._backends.cpu.target import Target
 # Held across a fork, so that the child does not inherit LLVM in the middle of something.
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+# An interrupted compilation may leave a thread inside LLVM, and two threads must not share a machine.
+_machine_locks: dict[int, threading.Lock] = collections.defaultdict(threading.Lock)
 _library_numbers = itertools.count()
 
 
@@ -73,9 +76,10 @@ def compile_texts(texts: Sequence[str], target: Target, threads: int = 1) -> lis
     def work(thread: int) -> None:
         for n in waiting:
             try:
-                results[n] = _object_file(
-                    texts[n], target, _machine(target, 0 if texts[n].startswith(COLD) else 1, thread)
-                )
+                with _machine_locks[thread]:
+                    results[n] = _object_file(
+                        texts[n], target, _machine(target, 0 if texts[n].startswith(COLD) else 1, thread)
+                    )
             except Exception as error:
                 results[n] = error
 
@@ -86,6 +90,7 @@ def compile_texts(texts: Sequence[str], target: Target, threads: int = 1) -> lis
         try:
             work(0)
         finally:
+            collections.deque(waiting, 0)  # after an interrupt, start nothing more
             for thread in others:
                 thread.join()
     for result in results:

@@ -183,7 +183,8 @@ class _Driver:
             return
         context = "%context" if step.parallel else "null"
         f.do(
-            f"call void @cotan_parallel(ptr {context}, ptr @{name}, ptr {arguments}, i64 {tasks}, ptr {scratch}, i64 {plan.thread_scratch})"
+            f"call void @cotan_parallel(ptr {context}, ptr @{name}, ptr {arguments}, i64 {tasks}, "
+            f"ptr {scratch}, i64 {plan.thread_scratch})"
         )
 
     def _stop_on(self, status: str) -> None:

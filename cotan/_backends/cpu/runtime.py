@@ -110,7 +110,7 @@ leave:
   br label %wait
 }}
 
-define void @cotan_parallel(ptr %context, ptr %function, ptr %arguments, i64 %tasks, ptr %scratch, i64 %stride) nounwind {{
+define void @cotan_parallel(ptr %context, ptr %function, ptr %arguments, i64 %tasks, ptr %scratch, i64 %stride) {{
 entry:
   %handle = alloca [2 x i64]
   %nested = icmp eq ptr %context, null

@@ -43,7 +43,7 @@ class Target(NamedTuple):
 
 @functools.cache
 def target_for(widest: str) -> Target:
-    """This processor, with the vectors that the option `cotan_cpu_target` asks for. LLVM splits any that are too wide."""
+    """This processor, with the vectors that `cotan_cpu_target` asks for. LLVM splits any that are too wide."""
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     if widest not in ("host", "512"):
         features.update({name: False for name in features if name.startswith(_NEEDS_AVX512)})

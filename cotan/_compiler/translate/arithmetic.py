@@ -64,7 +64,7 @@ def narrow(w: Walker, x: Node, dtype: DType) -> Node:
         whole, limits = w.graph.convert(x, "i32"), dtypes.iinfo(dtype)
         whole = w.graph.apply("max", whole, w.graph.const(limits.min, "i32"))
         x = w.graph.apply("min", whole, w.graph.const(limits.max, "i32"))
-    x = w.graph.convert(x, elements.held_as(getattr(wide, "storage", wide)))
+    x = w.graph.convert(x, elements.held_as(wide))
     if wide == dtype:
         return x
     if dtype.name in _HALVES:

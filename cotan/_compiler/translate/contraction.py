@@ -17,7 +17,7 @@ from cotan._core.typing import DType
 
 _TINY = 256  # multiplications in one product, up to which register tiles do not pay
 _SHORT = 64  # an axis too short to fill vectors well
-_TRANSPOSE, _COPY = 0.35, 0.15  # cycles for each element
+_TRANSPOSE, _COPY = 5, 2  # cycles for each vector, in the cache
 
 
 class _Side(NamedTuple):
@@ -91,16 +91,18 @@ def _sum_of_products(graph: Graph, sides: Sequence[_Side], shape: tuple[int, ...
     return graph.transpose(graph.reduce(products, summed, add), position)
 
 
-def _cost(graph: Graph, rows: _Side, columns: _Side, last_axis: int) -> float:
+def _cost(graph: Graph, machine: Machine, rows: _Side, columns: _Side, last_axis: int) -> float:
     """Roughly the cycles of a tiled product whose vectors run along the free axes of `columns`."""
     m, n, k = rows.count(rows.free), columns.count(columns.free), rows.count(rows.summed)
-    vectors = -(-n * elements.BYTES[rows.node.dtype] // 64)
+    lanes = machine.vector_bytes // elements.BYTES[rows.node.dtype]
+    vectors = -(-n // lanes)
     cycles = m * k * vectors * (0.7 if vectors == 1 else 0.5)
     if not columns.has_rows() and columns.node.op == "view" and columns.node.size > 2 * columns.node.args[0].size:
         cycles *= 4  # copying it would unfold its windows
     if not columns.has_rows() and not _is_invariant(graph, columns.node):
-        cycles += k * n * (_COPY if columns.steps(columns.free)[-1] == 1 else _TRANSPOSE)
-    return cycles + (m * n * _TRANSPOSE if last_axis in rows.places else 0)
+        each = _COPY if columns.steps(columns.free)[-1] == 1 else _TRANSPOSE
+        cycles += k * vectors * each * (2 if columns.node.nbytes > 4 << 20 else 1)
+    return cycles + (m * vectors * _TRANSPOSE if last_axis in rows.places else 0)
 
 
 def _addressed(graph: Graph, x: Node) -> tuple[Node, Layout, Node]:
@@ -227,6 +229,6 @@ def _dot_general(w: Walker, eqn: JaxprEqn, lhs: Parts, rhs: Parts) -> Parts | No
         halves = [_half_words(w, x[0], atom.aval.dtype, dtype) for x, atom in zip((lhs, rhs), eqn.invars)]
         if paired := all(halves) and len(sides[0].summed) == 1 and k >= 16 and min(m, n) >= 8:
             sides = [side._replace(node=_in_pairs(graph, x, side.summed[0], dtype)) for side, x in zip(sides, halves)]
-        rows, columns = min(sides, sides[::-1], key=lambda pair: _cost(graph, pair[0], pair[1], last_axis))
+        rows, columns = min(sides, sides[::-1], key=lambda pair: _cost(graph, w.machine, pair[0], pair[1], last_axis))
         result = _tiled(graph, w.machine, rows, columns, paired)
     return (narrow(w, result, aval.dtype),)
