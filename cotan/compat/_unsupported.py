@@ -30,3 +30,11 @@ def colocated_python(*args: Any, **kwargs: Any) -> NoReturn:
 
 colocated_cpu_devices = colocated_python_class = colocated_python
 DeviceList = tuple
+
+
+class ifrt_programs:
+    """Programs for a remote XLA runtime."""
+
+    @staticmethod
+    def make_plugin_program(*args: Any) -> NoReturn:
+        _refuse("ifrt_programs", "Run the program on the machine that has the devices.")

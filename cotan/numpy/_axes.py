@@ -96,6 +96,10 @@ def reshape(a: ArrayLike, shape: Any, order: str = "C", *, copy: bool | None = N
     """The same elements in a new shape, one of whose sizes may be -1. `order` is "C" (rows first) or "F"."""
     x = as_array("reshape", a)
     sizes = _resolve_shape(x, shape)
+    if isinstance(a, (np.ndarray, np.generic)) and order in ("C", "F"):
+        # As in JAX, NumPy data stays NumPy data, so that checks on it still run under `jit`.
+        kept: Any = a.reshape(sizes, order="C" if order == "C" else "F")
+        return kept.copy() if copy else kept
     if order == "C":
         result = lax.reshape(x, sizes)
         return array(result) if copy else result
