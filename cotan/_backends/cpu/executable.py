@@ -45,7 +45,7 @@ class Details(NamedTuple):
 
 
 _loaded: collections.OrderedDict[str, tuple[Details, Any]] = collections.OrderedDict()
-_helpers: dict[tuple[str, Target], tuple[bytes, Any]] = {}  # the code of each, and its library
+_linked_helpers: dict[tuple[str, Target], Any] = {}
 
 
 def _debugging(stage: str) -> bool:
@@ -90,20 +90,21 @@ class Lowering:
             helpers=module.helpers,
             foreign=module.foreign,
         )
-        new = [name for name in module.helpers if (name, self.target) not in _helpers]
+        known = runtime().helpers
+        new = [name for name in module.helpers if (name, self.target) not in known]
         texts = [*map(helpers.helper_text, new), *module.texts(min(self.threads, _COMPILING_THREADS))]
         objects = self._timed("llvm", linker.compile_texts, texts, self.target, min(self.threads, _COMPILING_THREADS))
-        made = dict(zip(new, objects))
+        known.update({(name, self.target): code for name, code in zip(new, objects)})
         # An entry on disk is whole: it has its helpers too.
-        shared = [made.get(name) or _helpers[name, self.target][0] for name in module.helpers]
+        shared = [known[name, self.target] for name in module.helpers]
         return details._asdict(), shared + objects[len(new) :]
 
     def _link(self, details: Details, objects: list[bytes]) -> Any:
         imports = {f"foreign{n}": Foreign(*function).address() for n, function in enumerate(details.foreign)}
         for name, code in zip(details.helpers, objects):
-            if (name, self.target) not in _helpers:
-                _helpers[name, self.target] = code, linker.link([code], self.target, {}, [name])
-            imports[name] = _helpers[name, self.target][1][name]
+            if (name, self.target) not in _linked_helpers:
+                _linked_helpers[name, self.target] = linker.link([code], self.target, {}, [name])
+            imports[name] = _linked_helpers[name, self.target][name]
         return linker.link(objects[len(details.helpers) :], self.target, runtime().symbols | imports, ["entry"])
 
     def load(self) -> tuple[Details, Any]:

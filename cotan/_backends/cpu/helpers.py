@@ -1,6 +1,7 @@
 """Functions that many programs call. Each is made from its name, and compiled once for the whole process."""
 
 from cotan._backends.cpu.ir import TYPES, Function, define, vector_of
+from cotan._backends.cpu.target import Target
 
 
 def _libm(function: str) -> tuple[Function, str]:
@@ -120,6 +121,12 @@ SIGNATURES = {
     "pack": "ptr, i64, i64, i64, ptr",
     "product": "ptr, ptr, i64, ptr, i64, i64, i64, ptr, i64, i64, i64, i1",
 }
+
+
+def usual(target: Target) -> list[str]:
+    """What nearly every large float32 product needs. It is built with the runtime, as a BLAS would be beforehand."""
+    lanes, across = target.vector_bytes // 4, target.registers // 8
+    return [f"product_f32_single_6_{across}_{lanes}_whole", f"pack_32_{across * lanes}"]
 
 
 def helper_text(name: str) -> str:

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cotan._backends import disk_cache
-from cotan._backends.cpu import linker
+from cotan._backends.cpu import helpers, linker
 from cotan._backends.cpu.ir import COLD
-from cotan._backends.cpu.target import MAX_THREADS, Target, target_for
+from cotan._backends.cpu.target import MAX_THREADS, Target, target_for, thread_count
 
 # Offsets in the pool. What different threads write is in different cache lines.
 _FIELDS = {"busy": 0, "started": 8, "generation": 128, "open": 136, "function": 144, "arguments": 152, "tasks": 160}
@@ -292,6 +292,7 @@ class _Method(ctypes.Structure):
 class Runtime(NamedTuple):
     call: Callable[..., Any]
     symbols: dict[str, int]
+    helpers: dict[tuple[str, Target], bytes]  # object files
 
 
 def _immortal(value: Any) -> Any:
@@ -306,9 +307,10 @@ def runtime() -> Runtime:
     target, exported = target_for("host"), ("cotan_parallel", "cotan_poll", "cotan_callback")
     key = linker.cache_key(target, "runtime")
     if (entry := disk_cache.read(key)) is None:
-        entry = {}, linker.compile_texts([_text(target)], target)
+        texts = [_text(target), *map(helpers.helper_text, helpers.usual(target))]
+        entry = {}, linker.compile_texts(texts, target, thread_count())
         disk_cache.write(key, *entry)
-    library = _immortal(linker.link(entry[1], target, {}, (*exported, "call", "pool")))
+    library = _immortal(linker.link(entry[1][:1], target, {}, (*exported, "call", "pool")))
     pool, libc = library["pool"], ctypes.CDLL(None)
 
     def reset_pool() -> None:
@@ -320,4 +322,5 @@ def runtime() -> Runtime:
     os.register_at_fork(after_in_child=reset_pool)  # a child has none of the workers, and starts its own
     method = _immortal(_Method(b"call", library["call"], _METH_FASTCALL, None))
     new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
-    return Runtime(new_builtin(ctypes.addressof(method), None, None), {name: library[name] for name in exported})
+    usual = {(name, target): code for name, code in zip(helpers.usual(target), entry[1][1:])}
+    return Runtime(new_builtin(ctypes.addressof(method), None, None), {name: library[name] for name in exported}, usual)
