@@ -6,6 +6,7 @@ from typing import Any
 
 from cotan._core import errors
 from cotan._core.array import ArrayImpl, to_array, typeof
+from cotan._core.avals import ShapeDtypeStruct
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from cotan._core.leaks import check_leaks
@@ -75,6 +76,8 @@ class StagingTrace(Trace):
                 return x._var
             if x._trace.main.ended:
                 raise errors.leaked_tracer(x)
+            value = x
+        elif type(x) is ShapeDtypeStruct:  # it will do for `eval_shape`; running the program is what fails
             value = x
         else:
             aval = typeof(x)

@@ -18,6 +18,7 @@ __version_info__ = (0, 10, 2)
 
 Out = TypeVar("Out")
 _registry = tree.registry
+pjit = cotan.jit
 global_state = SimpleNamespace(process_id=0, num_processes=1, client=None)
 
 

@@ -33,6 +33,7 @@ EXTRAS: dict[str, dict[str, str]] = {
     "jax.experimental.colocated_python.serialization": {_UNSUPPORTED: "DeviceList"},
     "jax.extend.ifrt_programs": {_UNSUPPORTED: "ifrt_programs"},
     "jax.interpreters.pxla": {},
+    "jax.experimental.pjit": {_INTERNALS: "pjit"},
     "jax.interpreters.mlir": {_INTERNALS: "emit_python_callback"},
     "jax._src.ad_util": {"cotan.lax": "stop_gradient_p"},
     "jax._src.array": {"cotan._core.array": "ArrayImpl", _INTERNALS: "_reconstruct_array"},

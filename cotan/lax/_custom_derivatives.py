@@ -8,6 +8,8 @@ from typing import Any, Generic, TypeVar
 from cotan._core import errors
 from cotan._core.array import to_array, typeof
 from cotan._core.avals import same_type
+from cotan._core.dtypes import PYTHON_SCALARS
+from cotan._core.lists import merge, partition
 from cotan._core.source import with_user_line
 from cotan._core.staging import function_name
 from cotan._core.trace import Tracer, eval_trace, state
@@ -323,18 +325,22 @@ def _flat_forward(
 ) -> tuple[list[Any], list[Any], Any]:
     rule = f"Custom VJP fwd rule {function_name(fwd)} for function {call.name}"
     in_avals = [typeof(x).to_tangent_aval() for x in primals]
-    residual_trees = []
+    layouts = []
 
     def forward(*leaves: Any) -> list[Any]:
         inputs = list(map(CustomVJPPrimal, leaves, perturbed)) if symbolic_zeros else leaves
         result, saved = _pair(fwd(*call.arguments(inputs)), rule, "the primal output and the residuals")
         residuals, tree = tree_flatten(saved)
-        residual_trees.append(tree)
-        return [*call.outputs(result, rule), *residuals]
+        # Python numbers reach `bwd` as they are, whatever is traced on the way, so that it can branch on them.
+        is_number = [type(x) in PYTHON_SCALARS for x in residuals]
+        arrays, numbers = partition(is_number, residuals)
+        layouts.append((tree, is_number, numbers))
+        return [*call.outputs(result, rule), *arrays]
 
     def backward(residuals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
         cotangent = call.out_tree.unflatten(_for_user(cotangents, symbolic_zeros))
-        result = bwd(*call.static, residual_trees[0].unflatten(residuals), cotangent)
+        tree, is_number, numbers = layouts[0]
+        result = bwd(*call.static, tree.unflatten(merge(is_number, residuals, numbers)), cotangent)
         return _input_cotangents(result, call, in_avals)
 
     results = forward_or_primal(forward, call.primal, primals) if optimize_remat else forward(*primals)
