@@ -14,12 +14,20 @@ __all__ = ["LoweringRuleContext", "lower_fun", "lowerable_effects", "register_lo
 lowerings: dict[Primitive, Callable[..., Any]] = {}
 
 
+class _Module:
+    """The program that is being compiled."""
+
+    def add_keepalive(self, keepalive: Any) -> None:
+        """A program holds on to its own callbacks, so there is nothing more to keep."""
+
+
 class LoweringRuleContext(NamedTuple):
     """The first argument of a lowering rule: the equation that is being compiled."""
 
     primitive: Primitive
     avals_in: Sequence[Any]
     avals_out: Sequence[Any]
+    module_context: _Module = _Module()
 
     def replace(self, **changes: Any) -> "LoweringRuleContext":
         return self._replace(**changes)
