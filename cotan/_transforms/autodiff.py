@@ -15,6 +15,7 @@ from cotan._core.typing import PyTree
 from cotan._transforms.boundary import api_boundary, check_callable, hide_own_frames, transformed
 from cotan.interpreters import ad
 from cotan.interpreters import partial_eval as pe
+from cotan.lax._convert import convert
 from cotan.lax._state import is_ref
 
 ArgNums = int | Sequence[int]
@@ -156,10 +157,14 @@ class Pullback(_Derivative):
 
     def pull(self, cotangents: Sequence[Any]) -> Any:
         """Apply the map to flat cotangents, without checking them."""
-        jaxpr, in_tree, _, _, nonzeros = self.structure
+        jaxpr, in_tree, _, out_avals, nonzeros = self.structure
         inputs = [ad.UndefinedPrimal(var.aval) for var in jaxpr.invars]
-        results = ad.backward_pass(jaxpr, self.residuals, inputs, select(nonzeros, cotangents))
-        return in_tree.unflatten(map(ad.materialise, results))
+        results = map(ad.materialise, ad.backward_pass(jaxpr, self.residuals, inputs, select(nonzeros, cotangents)))
+        # A weak input's cotangent is weak, whatever calls it came through, unless a weak output's was not.
+        weak = all(x.aval.weak_type or not aval.weak_type for x, aval in zip(cotangents, out_avals))
+        return in_tree.unflatten(
+            convert(x, var.aval.dtype, weak) if var.aval.weak_type else x for x, var in zip(results, jaxpr.invars)
+        )
 
     def with_refs(self, *targets: Any) -> Callable[[Any], Any]:
         """This function, told for each input to add its cotangent to a Ref, or `ad.GradValue()` or `ad.DontWant()`."""

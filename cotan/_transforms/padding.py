@@ -42,6 +42,7 @@ _MOVERS = {
     *"gather bitcast_convert_type copy stop_gradient name".split(),
     "optimization_barrier",
 }
+_SCATTERS = {"scatter-add": "reduce_sum", "scatter-min": "reduce_min", "scatter-max": "reduce_max"}
 _CALLS = ("jit", "remat2", "composite")
 
 
@@ -218,6 +219,10 @@ def _run_equation(eqn: JaxprEqn, args: Sequence[Any], lengths: Lengths) -> Any:
         return _custom_call(eqn, args, lengths)
     if (identity := batching.reduction_identities.get(primitive) or _IDENTITIES.get(name)) is not None:
         args = [masked(x, atom.aval, lengths, identity) for x, atom in zip(args, eqn.invars)]
+    elif name in _SCATTERS and not ragged_axes(eqn.outvars[0].aval):
+        # The padding's updates change nothing wherever they land, but they may land where others do.
+        updates = masked(args[2], eqn.invars[2].aval, lengths, _IDENTITIES[_SCATTERS[name]])
+        return primitive.bind(*args[:2], updates, **eqn.params | {"unique_indices": False, "indices_are_sorted": False})
     elif name in _MOVERS:
         if not _keeps_padding_in_place(eqn):
             _unsupported(eqn)

@@ -21,6 +21,7 @@ from cotan._core.trace import concrete_numpy, named_axis
 from cotan._transforms import padding
 from cotan.interpreters import batching
 from cotan.interpreters.batching import Jumble, JumbleAxis
+from cotan.lax._checks import raise_if
 
 
 def _gives_a_size(x: Any, spec: Any) -> bool:
@@ -34,32 +35,52 @@ def is_ragged(args: Sequence[Any], specs: Sequence[Any]) -> bool:
     return any(type(x) is Jumble or _gives_a_size(x, spec) for x, spec in zip(args, specs))
 
 
-def _same_lengths(a: Any, b: Any) -> bool:
-    first, second = concrete_numpy(a), concrete_numpy(b)
-    return a is b or (first is not None and second is not None and np.array_equal(first, second))
+class _Lengths(dict[Length, Any]):
+    """The array of lengths behind each unknown. Axes can combine only if they get the same unknown."""
+
+    def __init__(self, hopeful: bool) -> None:
+        super().__init__()
+        self.hopeful = hopeful  # whether to take traced lengths as equal, and check that when the program runs
+        self.undecided = False
+
+    def _same(self, a: Any, b: Any) -> bool:
+        if a is b or typeof(a).shape != typeof(b).shape:
+            return a is b
+        first, second = concrete_numpy(a), concrete_numpy(b)
+        if first is not None and second is not None:
+            return np.array_equal(first, second)
+        self.undecided = True
+        if self.hopeful:
+            advice = with_user_line("Axes combine only if they have the same length in every example.")
+            a, b = (lax.convert_element_type(x, np.int32) for x in (a, b))
+            raise_if(
+                lax.ne(a, b),
+                lambda x, y: TypeError(f"vmap got incompatible shapes: lengths {x} and {y}. {advice}"),
+                a,
+                b,
+            )
+        return self.hopeful
+
+    def size_for(self, array: Any, bound: int) -> RaggedSize:
+        for length, other in self.items():
+            if length.bound == bound and self._same(array, other):
+                return RaggedSize([length])
+        length = Length(f"n{len(self) or ''}", bound)
+        self[length] = array
+        return RaggedSize([length])
 
 
-def _size_for(arrays: dict[Length, Any], array: Any, bound: int) -> RaggedSize:
-    """The size that an array of lengths gives. Axes can combine only if they get the same one."""
-    for length, other in arrays.items():
-        if length.bound == bound and _same_lengths(array, other):
-            return RaggedSize([length])
-    length = Length(f"n{len(arrays) or ''}", bound)
-    arrays[length] = array
-    return RaggedSize([length])
-
-
-def _example_type(arrays: dict[Length, Any], x: Any, spec: Any) -> ShapedArray:
+def _example_type(arrays: _Lengths, x: Any, spec: Any) -> ShapedArray:
     if type(x) is Jumble:
         aval, dim = typeof(x.data), batching.jumble_dim(x, spec)
         ragged = dict(dim.ragged_axes) if type(dim) is batching.RaggedAxis else {}
-        shape = [_size_for(arrays, ragged[i], size) if i in ragged else size for i, size in enumerate(aval.shape)]
+        shape = [arrays.size_for(ragged[i], size) if i in ragged else size for i, size in enumerate(aval.shape)]
         return aval.update(shape=shape[1:])
     if type(spec) is JumbleAxis or batching.is_vmappable(x):
         raise TypeError(with_user_line(f"A ragged vmap cannot map a {type(x).__name__} along {spec!r}."))
     if _gives_a_size(x, spec):
         dtype = bint(x.dtype.bound)
-        dtype.dynamic_size = _size_for(arrays, x, dtype.bound)
+        dtype.dynamic_size = arrays.size_for(x, dtype.bound)
         return ShapedArray((), dtype)
     return mapped_aval(0, canonicalize_axis(spec, typeof(x).ndim), typeof(x))
 
@@ -86,12 +107,21 @@ def map_ragged(
     sum_match: bool,
 ) -> list[Any]:
     """`batching.map_elements`, for arguments that `is_ragged` accepts."""
-    arrays: dict[Length, Any] = {}
     traced = [spec is not None or type(x) is Jumble or _gives_a_size(x, spec) for x, spec in zip(args, specs)]
     (shared, args), specs = partition(traced, args), partition(traced, specs)[1]
-    avals = [_example_type(arrays, x, spec) for x, spec in zip(args, specs)]
-    with named_axis(axis_data.name, axis_data.size):
-        jaxpr = ClosedJaxpr(*trace_to_jaxpr(lambda *inputs: function(*merge(traced, shared, inputs)), avals))
+
+    def trace(arrays: _Lengths) -> ClosedJaxpr:
+        avals = [_example_type(arrays, x, spec) for x, spec in zip(args, specs)]
+        with named_axis(axis_data.name, axis_data.size):
+            return ClosedJaxpr(*trace_to_jaxpr(lambda *inputs: function(*merge(traced, shared, inputs)), avals))
+
+    try:
+        jaxpr = trace(arrays := _Lengths(hopeful=False))
+    except (TypeError, ValueError):
+        if not arrays.undecided:
+            raise
+        # Under jit, two Jumbles of the same lengths have different tracers for them.
+        jaxpr = trace(arrays := _Lengths(hopeful=True))
     out_specs = destinations()
     for aval, spec in zip(jaxpr.out_avals, out_specs):
         if padding.ragged_axes(aval) and type(spec) is not JumbleAxis:

@@ -18,7 +18,6 @@ from cotan._core.tree import tree_flatten
 from cotan.interpreters import ad, batching
 from cotan.interpreters import partial_eval as pe
 from cotan.lax._builtin import Builtin
-from cotan.lax._convert import convert
 from cotan.lax._state import discharged, must_discharge, through_values
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,17 +34,6 @@ def forward_inputs(jaxpr: ClosedJaxpr, num_outputs: int, num_inputs: int) -> tup
     if len(kept) == len(jaxpr.outvars):
         return jaxpr, sources
     return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(outvars=kept)), sources
-
-
-def as_strong(results: list[Any], cotangents: Sequence[Any], jaxpr: ClosedJaxpr) -> list[Any]:
-    """The results of a jaxpr's transpose, which was traced for its output types, given the cotangents that it got.
-
-    A strong cotangent for a weak output makes them strong, as it would if each equation were transposed in turn.
-    """
-    pairs = zip(cotangents, jaxpr.outvars)
-    if not any(atom.aval.weak_type and type(x) is not ad.Zero and not typeof(x).weak_type for x, atom in pairs):
-        return results
-    return [x if x is None else convert(x, typeof(x).dtype) for x in results]
 
 
 class Jit(Builtin):
@@ -105,7 +93,7 @@ class Jit(Builtin):
         transposed, nonzeros_out = ad.transpose_jaxpr(jaxpr, linear, nonzeros)
         results = self.bind(*partition(linear, args)[0], *select(nonzeros, cotangents), jaxpr=transposed, **params)
         nothing = [None] * len(args)
-        return merge(linear, nothing, merge(nonzeros_out, nothing, as_strong(results, cotangents, jaxpr)))
+        return merge(linear, nothing, merge(nonzeros_out, nothing, results))
 
     def batch_axis(
         self,

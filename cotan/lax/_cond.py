@@ -21,7 +21,6 @@ from cotan.lax import _lanes as lanes
 from cotan.lax._arithmetic import clamp
 from cotan.lax._bodies import either, negated
 from cotan.lax._builtin import Builtin
-from cotan.lax._call import as_strong
 from cotan.lax._convert import convert_element_type
 from cotan.lax._logic import eq, ne
 from cotan.lax._state import discharged, must_discharge, through_values
@@ -165,7 +164,7 @@ class Cond(Builtin):
         transposed, given = _agreeing(lambda old, forced: ad.transpose_jaxpr(old, linear, nonzeros, forced), branches)
         results = self.bind(index, *partition(linear, args)[0], *select(nonzeros, cotangents), branches=transposed)
         nothing = [None] * len(args)
-        return [None, *merge(linear, nothing, merge(given, nothing, as_strong(results, cotangents, branches[0])))]
+        return [None, *merge(linear, nothing, merge(given, nothing, results))]
 
     def batch_axis(self, axis_data: batching.AxisData, args: Any, dims: Sequence[Any], *, branches: Branches) -> Any:
         if axis_data.name is None and all(dim is None for dim in dims):

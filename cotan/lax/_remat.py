@@ -12,7 +12,7 @@ from cotan._core.primitive import no_effects
 from cotan._core.staging import trace_closed
 from cotan.interpreters import partial_eval as pe
 from cotan.lax._barrier import optimization_barrier
-from cotan.lax._bodies import rewired
+from cotan.lax._bodies import rewired, with_types
 from cotan.lax._builtin import Builtin
 from cotan.lax._call import Jit
 
@@ -148,7 +148,7 @@ class Remat(Jit):
     """`differentiated` marks the second computation, which the compiler must not merge with the first."""
 
     def evaluate(self, *args: Any, jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
-        return jaxpr(*args)
+        return with_types(jaxpr(*args), jaxpr.out_avals)
 
     def expand(self, *args: Any, jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
         if params["differentiated"] and params["prevent_cse"]:

@@ -22,7 +22,7 @@ from cotan.interpreters import partial_eval as pe
 from cotan.lax import _bodies as bodies
 from cotan.lax._bodies import negated, settle
 from cotan.lax._builtin import Builtin
-from cotan.lax._call import as_strong, dependent_outputs, forward_inputs
+from cotan.lax._call import dependent_outputs, forward_inputs
 from cotan.lax._loop_rules import SplitBody, jvp_loop, split_body, transpose_loop_body
 from cotan.lax._slicing import index_in_dim, stack
 from cotan.lax._state import discharged, is_ref, must_discharge, ref_inputs, through_values
@@ -140,7 +140,7 @@ class Scan(Builtin):
         results, factors = split_list(results, sum(given))
         for (position, product), lhs, rhs in zip(products, factors[::2], factors[1::2]):
             results[position] = hooks.add(results[position], product.over_steps(lhs, rhs))
-        return merge(given, [None] * len(args), as_strong(results, cotangents, params["jaxpr"]))
+        return merge(given, [None] * len(args), results)
 
     def batch_axis(self, axis_data: batching.AxisData, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
         if axis_data.name is None and all(dim is None for dim in dims):

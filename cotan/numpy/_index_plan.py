@@ -146,7 +146,7 @@ class Selection:
                 for part in self._integer_parts(entry):
                     if check:
                         check_bounds(part, len(self.ranges), source, wrap)
-                    shapes += self._pick(part, clip, wrap)
+                    shapes += self._pick(part, wrap)
         # NumPy's rule: the block stands where its entries do if they are neighbours, and otherwise comes first.
         self._lay_out(layout, shapes, start if picked and picked[-1] - picked[0] < len(picked) else 0)
 
@@ -202,7 +202,7 @@ class Selection:
             raise IndexError(with_user_line(message))
         return entry.nonzero()
 
-    def _pick(self, index: Any, clip: bool, wrap: bool) -> list[Shape]:
+    def _pick(self, index: Any, wrap: bool) -> list[Shape]:
         """Take the next axis by an integer index. Gives the shape that this adds to the block, if any."""
         axis = len(self.ranges)
         size = self.source[axis]
@@ -210,12 +210,14 @@ class Selection:
             if not size:
                 raise IndexError(with_user_line(f"index {index} is out of bounds for axis {axis} with size 0"))
             index += size if wrap and index < 0 else 0
-            if clip or 0 <= index < size:
-                index = max(0, min(index, size - 1))
+            if 0 <= index < size:
                 self.ranges.append(range(index, index + 1))
                 return []
-            index = size
-        self.arrays[axis] = positions(index, size, wrap)
+            # A stray index stays in the program, where `checkify` can find it.
+            limits = np.iinfo(index_dtype(size))
+            self.arrays[axis] = scalar(max(limits.min, min(index, limits.max)), ShapedArray((), index_dtype(size)))
+        else:
+            self.arrays[axis] = positions(index, size, wrap)
         self.ranges.append(range(size))
         return [self.arrays[axis].shape]
 

@@ -43,10 +43,10 @@ def arange(
     out_sharding: Any = None,
 ) -> Array:
     """The numbers from `start` up to, but not including, `stop`. With one argument, from 0. All must be static."""
-    if stop is None and step is None and dynamic_size(start) is not None:
-        return lax.iota(dtypes.default_int() if dtype is None else user_dtype("arange", dtype), start)
     given = [x for x in (start, stop, step) if x is not None]
     start, stop = (0, start) if stop is None else (start, stop)
+    if step is None and dynamic_size(stop) is not None and _static_number(start, "start") == 0:
+        return lax.iota(dtypes.default_int() if dtype is None else user_dtype("arange", dtype), stop)
     start, stop = _static_number(start, "start"), _static_number(stop, "stop")
     step = 1 if step is None else _static_number(step, "step")
     dtype = dtypes.result_type(*given) if dtype is None else user_dtype("arange", dtype)

@@ -10,8 +10,10 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, to_array
 from cotan._core.avals import canonicalize_axis
+from cotan._core.sizes import dynamic_size
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike, Shape
+from cotan.lax._bounded import bounds
 from cotan.lax._convert import convert
 from cotan.lax._creation import zeros
 from cotan.numpy._axes import moveaxis, ravel
@@ -46,7 +48,8 @@ def _diagonal_mask(compare: Callable[..., Array], shape: Shape, k: Any) -> Array
     ones = (1,) * (len(shape) - 2)
     row = lax.broadcasted_iota(dtypes.int32, (*ones, rows, 1), len(ones))
     column = lax.broadcasted_iota(dtypes.int32, (*ones, 1, columns), len(ones) + 1)
-    k = max(-rows, min(k, columns)) if type(k) is int else as_array("k", k)
+    most_rows, most_columns = bounds((rows, columns))
+    k = max(-most_rows, min(k, most_columns)) if type(k) is int else as_array("k", k)
     if isinstance(k, Array) and (k.shape or k.aval.kind not in "iu"):
         raise ValueError(with_user_line(f"The diagonal k must be an integer scalar, got {k.aval}."))
     if isinstance(k, Array) or k:
@@ -55,10 +58,9 @@ def _diagonal_mask(compare: Callable[..., Array], shape: Shape, k: Any) -> Array
 
 
 def _matrix_shape(name: str, rows: Any, columns: Any) -> Shape:
-    shape = tuple(
-        static_int(size, f"size given to jnp.{name}") for size in (rows, rows if columns is None else columns)
-    )
-    if min(shape) < 0:
+    sizes = rows, rows if columns is None else columns
+    shape = tuple(dynamic_size(size) or static_int(size, f"size given to jnp.{name}") for size in sizes)
+    if min(bounds(shape)) < 0:
         raise ValueError(with_user_line(f"negative dimensions are not allowed, got {shape}"))
     return shape
 

@@ -29,6 +29,7 @@ CASES = {
     "user": lambda lib, x: positive(lib, x[0]) + positive(lib, x[1]) + positive(lib, x[2]),
     "nan": lambda lib, x: lib.numpy.sin(lib.numpy.log(x)),
     "division": lambda lib, x: 1 / x,
+    "static index": lambda lib, x: x[7],
     "index": lambda lib, x: x[x[0].astype(int) + 4],
     "gather": lambda lib, x: x[(x * 7).astype(int)],
     "scatter": lambda lib, x: x.at[x[0].astype(int) + 2].add(1),

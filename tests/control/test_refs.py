@@ -119,14 +119,16 @@ def test_refs_as_arguments_of_vmap_and_jvp():
     check(f, X)
 
 
+@cotan.custom_vjp
+def stash(target, x):
+    return x
+
+
+stash.defvjp(lambda target, x: (stash(target, x), target), lambda target, g: (ref.addupdate(target, ..., g), g))
+
+
 @pytest.mark.parametrize("stage", [lambda f: f, cotan.jit])
 def test_values_and_gradients_can_be_stashed(stage):
-    @cotan.custom_vjp
-    def stash(target, x):
-        return x
-
-    stash.defvjp(lambda target, x: (stash(target, x), target), lambda target, g: (ref.set(target, ..., g), g))
-
     def gradient(values, slopes, x):
         def loss(x):
             values[...] = lax.stop_gradient(x * 2)
@@ -134,12 +136,67 @@ def test_values_and_gradients_can_be_stashed(stage):
 
         return cotan.grad(loss)(x)
 
-    values, slopes = ref.new_ref(X), ref.empty_ref(cotan.typeof(X))
+    values, slopes = ref.new_ref(X), ref.new_ref(0 * X)
     assert_close(stage(gradient)(values, slopes, X), 8 * X)
     assert_close(values[...], 2 * X)
     assert_close(slopes[...], 4 * X)
-    with pytest.raises(NotImplementedError, match="Take the derivative inside"):
-        cotan.grad(cotan.jit(lambda x: stash(slopes, x).sum()))(X)
+
+
+def twice(f, x):
+    return lax.scan(lambda carry, _: (f(carry), None), x, length=2)[0]
+
+
+def stash_if_positive(target, x):
+    return lax.cond(x[0] > 0, cotan.jit(stash), lambda _, x: x, target, x)
+
+
+# Ways to reach the rule, and how many times each does.
+ROUTES = {
+    "jit": (cotan.jit(stash), 1),
+    "checkpoint": (lambda r, x: cotan.checkpoint(lambda x: stash(r, x))(x), 1),
+    "scan": (lambda r, x: twice(lambda x: stash(r, x), x), 2),
+    "scanned over": (lambda r, x: lax.map(lambda pair: stash(*pair), (r, x)), 1),
+    "cond": (stash_if_positive, 1),
+    "vmap": (cotan.vmap(cotan.jit(stash)), 1),
+    "all": (cotan.jit(lambda r, x: twice(cotan.checkpoint(lambda x: stash_if_positive(r, x)), x)), 2),
+}
+
+
+@pytest.mark.parametrize(("route", "count"), ROUTES.values(), ids=ROUTES)
+def test_a_backward_pass_writes_from_inside_calls_and_loops(route, count):
+    def gradient(slopes):
+        return cotan.grad(lambda x: (route(slopes, x) ** 2).sum())(X)
+
+    def with_new_ref(gradient):
+        slopes = ref.new_ref(0 * X)
+        return route(slopes, cotan.numpy.asarray(X)), gradient(slopes), slopes[...]
+
+    for results in (
+        with_new_ref(gradient),
+        with_new_ref(cotan.jit(gradient)),
+        cotan.jit(lambda: with_new_ref(gradient))(),
+    ):
+        assert_close(np.stack(results), np.stack([X, 2 * X, 2 * count * X]))
+
+
+def test_where_a_rule_cannot_reach_its_ref():
+    slopes = ref.new_ref(np.float32(0))
+    with pytest.raises(NotImplementedError, match="through a while_loop"):
+        cotan.grad(lambda x: lax.while_loop(lambda y: y < 3, lambda y: stash(slopes, y) * 2, x))(np.float32(1))
+
+
+def test_vjp_adds_cotangents_to_refs():
+    def f(lib, x):
+        total = lib.new_ref(lib.numpy.ones(3))
+        pullback = lib.vjp(lambda x, y, z: (x**2).sum() * y * z["a"], x, x[0], {"a": x[1]})[1]
+        first, second, third = pullback.with_refs(total, lib.ad.DontWant(), {"a": lib.ad.GradValue()})(x[2])
+        assert (first, second) == (lib.ad.GradRef(), lib.ad.DidntWant())
+        return total[...], third
+
+    check(f, X)
+    check_error(lambda lib: lib.vjp(lib.numpy.sin, X)[1].with_refs(lib.new_ref(X[:2]))(X))
+    with pytest.raises(ValueError, match="with respect to a Ref"):
+        cotan.grad(lambda r: r[0])(ref.new_ref(X))
 
 
 def test_checkpoint_writes_once():

@@ -58,6 +58,17 @@ def test_a_policy_reaches_into_a_scan():
     assert_allclose(cotan.grad(f)(W, X), cotan.grad(loop)(W, X), rtol=1e-5)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_policy_reaches_into_both_branches_of_a_cond(sign):
+    def branching(w, x):
+        return lax.cond(x[0] > 0, layers, lambda w, x: jnp.tanh(checkpoint_name(w[:2] @ x, "first")).sum(), w, x)
+
+    f = cotan.checkpoint(branching, policy=policies.save_only_these_names("first"))
+    assert sorted(aval.shape for aval, _ in saved_residuals(f, W, X)) == [(2,), (3,), (3,), (3, 3)]
+    for transform in (cotan.hessian, lambda g: cotan.jit(cotan.grad(g))):
+        assert_allclose(transform(f)(W, sign * X), transform(branching)(W, sign * X), rtol=1e-5, atol=1e-6)
+
+
 def test_print_saved_residuals(capsys):
     print_saved_residuals(cotan.checkpoint(layers, policy=policies.save_only_these_names("first")), W, X)
     lines = capsys.readouterr().out.splitlines()

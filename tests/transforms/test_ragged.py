@@ -73,6 +73,10 @@ PROGRAMS = {
     "scan": lambda x, w: lax.scan(lambda y, a: (jnp.sin(y * a), y.sum()), x, w)[1].sum(),
     "cond": lambda x, w: lax.cond(x.sum() > 6, lambda: (x * w).mean(), lambda: (x / w).sum()),
     "while": lambda x, w: lax.while_loop(lambda y: y.sum() < 20, lambda y: y * (2 + w**2), x).mean(),
+    "causal": lambda x, w: (jnp.tril(x @ (x * w).T) + jnp.eye(x.shape[0]) * w[0]).sum(),
+    "segments": lambda x, w: jnp.sin(jax.ops.segment_sum(x * w, jnp.arange(0, x.shape[0]) % 2, 2)).sum(),
+    "scattered maximum": lambda x, w: w.at[jnp.arange(x.shape[0]) % 3].max(x[:, 0]).sum(),
+    "is its length": lambda x, w: jnp.where(x.shape[0] == 2, w[0], w[1]) + (x.shape[0] != 1),
     "vmap along it": lambda x, w: jax.vmap(lambda row: jnp.tanh(row @ w) * row[::-1][0])(x).sum(),
 }
 
@@ -145,9 +149,11 @@ def test_gradient_with_respect_to_a_jumble():
 def test_axes_combine_only_if_they_share_lengths():
     data = padded_data()
     add = jax.vmap(lambda x, y: (x + y).sum(), jumble_axis)
-    assert_allclose(add(jumble_of(data), jumble_of(data)), 2 * np.nansum(data, (1, 2)), rtol=1e-6)
-    with pytest.raises((TypeError, ValueError), match="(?i)incompatible shapes"):
-        add(jumble_of(data), jumble_of(data, sizes([1, 1, 4])))
+    for run in (add, jax.jit(add)):
+        assert_allclose(run(jumble_of(data), jumble_of(data)), 2 * np.nansum(data, (1, 2)), rtol=1e-6)
+    for run in (add, jax.jit(add)):
+        with pytest.raises((TypeError, ValueError), match="(?i)incompatible shapes"):
+            run(jumble_of(data), jumble_of(data, sizes([1, 1, 4])))
     with pytest.raises((TypeError, ValueError), match="(?i)incompatible shapes"):
         jax.vmap(lambda x: (x + jnp.ones((BOUND, 3))).sum(), jumble_axis)(jumble_of(data))
 
@@ -167,6 +173,10 @@ def test_axes_combine_only_if_they_share_lengths():
         lambda x: jnp.median(x, 0),
         lambda x: lax.scan(lambda c, row: (c, row), 0, x)[1],
         lambda x: x * len(x),
+        lambda x: x if x.shape[0] else -x,
+        lambda x: x if x.shape[0] == 2 else -x,
+        lambda x: x if x.shape != (2, 3) else -x,
+        lambda x: x.at[jnp.arange(x.shape[0])].add(x),
     ],
 )
 def test_what_would_move_padding_is_refused(f):
