@@ -39,12 +39,15 @@ def describe_function(function: Any) -> str:
 
 
 class JitTracer(Tracer):
-    """A variable of the program that is being recorded."""
+    """A variable of the program that is being recorded, or one of its literals."""
 
     __slots__ = ("_var",)
 
-    def __init__(self, trace: "StagingTrace", var: Var) -> None:
+    def __init__(self, trace: "StagingTrace", var: Any) -> None:
         self._trace, self._var, self.aval = trace, var, var.aval
+
+    def to_concrete_value(self) -> Any:
+        return self._var.val if type(self._var) is Literal else None
 
     def _origin(self) -> str:
         return self._trace.explain(self._var)
@@ -75,6 +78,8 @@ class StagingTrace(Trace):
             if x._trace is self:
                 return x._var
             if x._trace.main.ended:
+                if type(x) is JitTracer and type(x._var) is Literal:
+                    return x._var
                 raise errors.leaked_tracer(x)
             value = x
         elif type(x) is ShapeDtypeStruct:  # it will do for `eval_shape`; running the program is what fails
@@ -128,6 +133,20 @@ class StagingTrace(Trace):
             if names:
                 lines.append(f"It depends on the value of the argument {', '.join(names[:5])}.")
         return "".join("\n" + line for line in lines)
+
+
+def traced_scalar(x: Any) -> Any:
+    """A scalar that the user has just made, as a tracer of the program that is being recorded, if there is one.
+
+    It adds no equation. An inner function that closes over it gets a constant where it would have had a literal, as it
+    does for a computed value: libraries run the jaxpr of one such closure on the constants of another.
+    """
+    trace = state.trace
+    if not trace.staging or type(x) is not ArrayImpl or x.aval.shape or x.aval.kind not in "biufc":
+        return x
+    while trace is not None and type(trace) is not StagingTrace:
+        trace = trace.parent_trace
+    return x if trace is None else JitTracer(trace, Literal(x, x.aval))
 
 
 def trace_to_jaxpr(

@@ -13,6 +13,7 @@ from cotan._core.avals import ShapedArray
 from cotan._core.placement import device_put
 from cotan._core.primitive import quietly
 from cotan._core.source import with_user_line
+from cotan._core.staging import traced_scalar
 from cotan._core.trace import Tracer, state
 from cotan._core.typing import ArrayLike, DType, DTypeLike
 from cotan.lax._convert import convert
@@ -24,8 +25,8 @@ _NUMBERS = frozenset(dtypes.PYTHON_SCALARS)
 
 
 def placed(x: Array, device: Any) -> Array:
-    """The effect of a `device=` argument."""
-    return x if device is None else device_put(x, device)
+    """A new array as the user gets it, with the effect of a `device=` argument."""
+    return traced_scalar(x) if device is None else device_put(x, device)
 
 
 def _duplicate(x: Array) -> Array:
