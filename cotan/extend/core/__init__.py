@@ -107,20 +107,9 @@ def take_current_trace() -> Iterator[Trace]:
         yield current
 
 
-class _TraceState:
-    def __init__(self, trace: Trace) -> None:
-        self._trace = weakref.ref(trace)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is _TraceState and self._trace == other._trace
-
-    def __hash__(self) -> int:
-        return hash(self._trace)
-
-
 def get_opaque_trace_state(convention: Any = None) -> Hashable:
     """A token that equals only those taken under the same trace."""
-    return _TraceState(state.trace)
+    return weakref.ref(state.trace)
 
 
 def unsafe_am_i_under_a_jit_DO_NOT_USE() -> bool:
