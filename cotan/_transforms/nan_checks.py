@@ -1,26 +1,23 @@
 """`debug_nans` and `debug_infs`: name the operation that made a NaN or an infinity which reached a result.
 
-A NaN that is masked before it leaves a jitted function, or one of Cotan's own, is not an error.
+A NaN that is masked before it leaves a jitted function is not an error. Cotan's composite functions count as jitted.
 """
 
-import sys
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cotan import lax
 from cotan._core import dtypes
-from cotan._core.array import ArrayImpl, scalar, typeof
+from cotan._core.array import scalar, typeof
 from cotan._core.avals import ShapedArray
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, jaxprs_in_params, memoised
 from cotan._core.primitive import Primitive, quietly
-from cotan._core.source import PACKAGE_FOLDER, Source, is_user_file, user_source
+from cotan._core.source import Source, user_source
 from cotan._core.staging import trace_closed
-from cotan._core.trace import concrete_value, state
-from cotan._core.tree import tree_leaves
+from cotan._core.trace import state
 from cotan.interpreters import mlir
 from cotan.lax._checks import any_inf, any_nan, raise_if
 from cotan.lax._replay import DeepInterpreter
@@ -28,6 +25,10 @@ from cotan.lax._replay import DeepInterpreter
 _CODE = ShapedArray((), dtypes.int32)
 _NO_FAULT = scalar(np.iinfo(np.int32).max, _CODE)  # the largest code, so that `min` finds the earliest fault
 _REARRANGING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "neg", "stop_gradient"}
+_HANDING_ON = _REARRANGING.union(
+    "abs concatenate convert_element_type copy dynamic_slice dynamic_update_slice gather pad select_n slice sort split "
+    "stack unstack".split()
+)
 
 
 def _kinds() -> list[str]:
@@ -110,39 +111,14 @@ def instrument(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     return trace_closed(checked, jaxpr.in_avals)
 
 
-def _bad_kind(values: Sequence[Any]) -> str | None:
-    arrays = [x._numpy() for x in map(concrete_value, values) if type(x) is ArrayImpl and x.aval.kind in "fc"]
-    tests = {"nan": np.isnan, "inf": np.isinf}
-    return next((kind for kind in _kinds() if any(quietly(tests[kind], x).any() for x in arrays)), None)
-
-
-class _OnReturn:
-    """A profile function that raises `error` if `frame` returns a bad value, and then removes itself."""
-
-    def __init__(self, frame: FrameType, error: FloatingPointError) -> None:
-        self.frame, self.error = frame, error
-
-    def __call__(self, frame: FrameType, event: str, result: Any) -> None:
-        if frame is self.frame and event == "return":
-            sys.setprofile(None)
-            if _bad_kind(tree_leaves(result)):
-                raise self.error
+def _holds(kind: str, arrays: Sequence[np.ndarray]) -> bool:
+    test = np.isnan if kind == "nan" else np.isinf
+    return any(quietly(test, x).any() for x in arrays if dtypes.kind(x.dtype) in "fc")
 
 
 def check_values(primitive: Primitive, inputs: Sequence[np.ndarray], outputs: Any) -> None:
-    """Object to an eager result, once it is known that the function which the user called does not mask it."""
-    kind = _bad_kind(outputs if primitive.multiple_results else [outputs])
-    profiler = sys.getprofile()
-    if kind is None or isinstance(profiler, _OnReturn):
-        return
-    error = _error(kind, primitive.name, state.source or user_source())
-    if profiler is not None:
-        raise error
-    frame = sys._getframe()
-    while frame.f_back is not None and _is_own(frame.f_back.f_code.co_filename):
-        frame = frame.f_back
-    sys.setprofile(_OnReturn(frame, error))
-
-
-def _is_own(filename: str) -> bool:
-    return filename.startswith(PACKAGE_FOLDER) and not is_user_file(filename)
+    """Object to an eager result at once, unless the primitive only handed on a bad value, which may yet be masked."""
+    results = [x._numpy() for x in (outputs if primitive.multiple_results else [outputs])]
+    for kind in _kinds():
+        if _holds(kind, results) and not (primitive.name in _HANDING_ON and _holds(kind, inputs)):
+            raise _error(kind, primitive.name, state.source or user_source())

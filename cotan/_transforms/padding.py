@@ -30,7 +30,7 @@ _LOWEST, _HIGHEST = functools.partial(dtypes.extreme, largest=False), functools.
 
 # Primitives that combine the elements along an axis, and the value that makes no difference to them.
 _IDENTITIES: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("reduce_sum", "reduce_or", "reduce_xor", "cumsum", "dot_general"), lambda dtype: 0),
+    **dict.fromkeys(("reduce_sum", "reduce_or", "reduce_xor", "cumsum", "dot_general", "raise_if"), lambda dtype: 0),
     **dict.fromkeys(("reduce_prod", "cumprod"), lambda dtype: 1),
     **dict.fromkeys(("reduce_max", "argmax", "cummax", "cumlogsumexp"), _LOWEST),
     **dict.fromkeys(("reduce_min", "argmin", "cummin"), _HIGHEST),
@@ -39,7 +39,7 @@ _IDENTITIES: dict[str, Callable[[Any], Any]] = {
 # Primitives that leave padding where it is, as long as their ragged axes come out as they went in.
 _MOVERS = {
     *"broadcast_in_dim transpose squeeze iota concatenate stack unstack split rev reshape".split(),
-    *"gather bitcast_convert_type copy stop_gradient name".split(),
+    *"gather sort bitcast_convert_type copy stop_gradient name".split(),
     "optimization_barrier",
 }
 _SCATTERS = {"scatter-add": "reduce_sum", "scatter-min": "reduce_min", "scatter-max": "reduce_max"}
@@ -113,7 +113,7 @@ def _keeps_padding_in_place(eqn: JaxprEqn) -> bool:
     first, out = eqn.invars[0].aval, eqn.outvars[0].aval
     if name == "reshape":
         return params["dimensions"] is None and list(_layout(first.shape)) == list(_layout(out.shape))
-    moved = params["dimensions"] if name == "rev" else []
+    moved = params["dimensions"] if name == "rev" else [params["dimension"]] if name == "sort" else []
     if name == "gather":
         moved = params["dimension_numbers"].start_index_map
     sizes = [[aval.shape[axis] for axis in ragged_axes(aval)] for aval in (first, out)]

@@ -12,6 +12,7 @@ from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, memoised
 from cotan._core.lists import merge, partition, select, split_list
 from cotan._core.primitive import Primitive
+from cotan._core.source import user_source
 from cotan._core.staging import trace_to_jaxpr
 from cotan._core.trace import state
 from cotan._core.tree import tree_flatten
@@ -159,14 +160,16 @@ def composite(function: F, *, compile_from: int | None = None) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **static: Any) -> Any:
-        staging = state.trace.staging
+        # Compiled as a whole, the function can mask a NaN before anything objects to it.
+        debugging = settings.jax_debug_nans or settings.jax_debug_infs
+        staging = state.trace.staging or debugging
         if (not staging and compile_from is None) or not all(x is None or is_array_like(x) for x in args):
             return function(*args, **static)
-        if settings.jax_debug_nans or settings.jax_debug_infs or settings.cotan_check_bounds:
-            return function(*args, **static)  # a shared trace would blame the line of its first caller
+        # A trace that several lines shared would blame the first of them.
+        line = (state.source or user_source()) if debugging or settings.cotan_check_bounds else None
         # 1, 1.0 and True are equal as keys, but not as arguments.
         options = [(name, type(value), value) for name, value in static.items()]
-        key = (settings.key, state.axes, *[None if x is None else typeof(x) for x in args], *options)
+        key = (settings.key, state.axes, line, *[None if x is None else typeof(x) for x in args], *options)
         if (found := traced.get(key)) is None:
             if len(traced) >= _CACHED_TRACES:
                 traced.clear()

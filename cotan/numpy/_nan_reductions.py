@@ -138,7 +138,7 @@ def nanvar(
 ) -> Array:
     """The variance of the elements that are not NaN."""
     a, axes, where = _numbers("nanvar", a, axis, out, where)
-    return keep_axes(variance("nanvar", a, axes, where, dtype, ddof, mean), axes, keepdims)
+    return keep_axes(variance("nanvar", masked(a, where, 0), axes, where, dtype, ddof, mean), axes, keepdims)
 
 
 def nanstd(
@@ -153,4 +153,4 @@ def nanstd(
 ) -> Array:
     """The standard deviation of the elements that are not NaN."""
     a, axes, where = _numbers("nanstd", a, axis, out, where)
-    return keep_axes(variance("nanstd", a, axes, where, dtype, ddof, mean), axes, keepdims)
+    return keep_axes(variance("nanstd", masked(a, where, 0), axes, where, dtype, ddof, mean), axes, keepdims)

@@ -73,6 +73,8 @@ def test_infinities(stage):
     [
         cotan.jit(masked),
         jnp.sinc,
+        lambda x: jnp.nanstd(jnp.where(x > 0, x, np.nan)) + jnp.isinf(jnp.where(x > 0, x, np.nan)),
+        cotan.grad(lambda x: (jnp.sinc(x) + cotan.nn.softmax(x, where=x > 0) ** 2).sum()),
         lambda x: jnp.nanmean(x * 0 + jnp.nan_to_num(np.float32([np.nan, 1, 1]))),
         lambda x: cotan.scipy.special.xlogy(x, x),
         cotan.vmap(lambda x: lax.cond(x > 2, culprit, lambda x: x, x)),
@@ -83,3 +85,16 @@ def test_no_false_alarm(stage, f):
     expected = stage(f)(X)
     with cotan.debug_nans(), cotan.debug_infs():
         assert_close(stage(f)(X), expected)
+
+
+def test_each_caller_of_a_library_function_is_blamed_for_its_own_call():
+    with cotan.debug_nans():
+        jnp.std(X, ddof=0, where=X > 0)
+        with pytest.raises(FloatingPointError) as caught:
+            jnp.std(X, ddof=0, where=X > 9)
+    assert f"checks.py:{caught.tb.tb_lineno} " in str(caught.value)
+
+
+def test_an_overflowing_conversion():
+    with cotan.debug_infs(), pytest.raises(FloatingPointError, match="convert_element_type"):
+        jnp.asarray(X * 1e6).astype(np.float16)

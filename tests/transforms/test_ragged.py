@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import cotan as jax
 import cotan.numpy as jnp
 from cotan import core, lax
+from cotan._core.config import check_bounds
 from cotan.interpreters import batching
 from cotan.interpreters.batching import Jumble, jumble_axis
 
@@ -73,6 +74,7 @@ PROGRAMS = {
     "scan": lambda x, w: lax.scan(lambda y, a: (jnp.sin(y * a), y.sum()), x, w)[1].sum(),
     "cond": lambda x, w: lax.cond(x.sum() > 6, lambda: (x * w).mean(), lambda: (x / w).sum()),
     "while": lambda x, w: lax.while_loop(lambda y: y.sum() < 20, lambda y: y * (2 + w**2), x).mean(),
+    "sorted rows": lambda x, w: (jnp.sort(x * w, 1)[:, 0] ** 2).sum(),
     "causal": lambda x, w: (jnp.tril(x @ (x * w).T) + jnp.eye(x.shape[0]) * w[0]).sum(),
     "segments": lambda x, w: jnp.sin(jax.ops.segment_sum(x * w, jnp.arange(0, x.shape[0]) % 2, 2)).sum(),
     "scattered maximum": lambda x, w: w.at[jnp.arange(x.shape[0]) % 3].max(x[:, 0]).sum(),
@@ -130,6 +132,23 @@ def test_two_ragged_axes_and_a_dense_jumble():
     assert totals.aval.elt_ty.shape == ()
     assert_array_equal(totals.data, [10, 3])
     assert_array_equal(jax.vmap(lambda x: x + 1, jumble_axis)(totals), [11, 4])
+
+
+def test_a_ragged_axis_anywhere_in_an_output():
+    def heads(x):
+        return jnp.einsum("te,ihe->thi", x, np.ones((4, 2, 3), np.float32))
+
+    j = jax.jit(jax.vmap(heads, jumble_axis, jumble_axis))(jumble_of(padded_data()))
+    assert j.data.shape == (3, BOUND, 2, 4)
+    assert_allclose(j.data[0, :2], heads(padded_data()[0, :2]), rtol=1e-6)
+
+
+def test_only_real_indices_are_checked_against_bounds():
+    read = jax.vmap(lambda k: jnp.asarray(WEIGHTS)[jnp.arange(k)].sum())
+    with check_bounds(True):
+        assert_array_equal(read(sizes([3, 1])), [1, 0.5])
+        with pytest.raises(IndexError, match="index 3 is out of bounds"):
+            read(sizes([1, 4]))
 
 
 def test_a_jumble_made_by_hand_with_plain_lengths():

@@ -29,7 +29,16 @@ class RaggedAxis(NamedTuple):
         return RaggedAxis(dst, tuple((axis + (axis >= dst), lengths) for axis, lengths in within_example))
 
 
-class IndexedAxisSize(DynamicSize):
+class _Unknown(DynamicSize):
+    """A size of which nothing is known, such as the number of elements in an example of a `Jumble`."""
+
+    def __mul__(self, other: Any) -> "_Unknown":
+        return _Unknown()
+
+    __rmul__ = __mul__
+
+
+class IndexedAxisSize(_Unknown):
     """The size `lengths[idx]`."""
 
     def __init__(self, idx: Any, lengths: Any) -> None:
@@ -40,11 +49,6 @@ class IndexedAxisSize(DynamicSize):
 
     def __hash__(self) -> int:
         return hash((id(self.idx), id(self.lengths)))
-
-    def __mul__(self, other: Any) -> Any:
-        return self if other == 1 else DynamicSize()
-
-    __rmul__ = __mul__
 
     def __repr__(self) -> str:
         return f"{self.lengths!r}[i]"
