@@ -91,6 +91,8 @@ def execute(
     jaxpr: ClosedJaxpr, args: Sequence[Any], donated: tuple[int, ...] = (), name: str = "a program"
 ) -> list[Any]:
     """The outputs of a jaxpr. The arguments at the positions in `donated` are deleted."""
+    if hooks.meshes_exist and (outputs := hooks.execute_on_mesh(jaxpr, args, donated)) is not None:
+        return outputs
     arrays = [
         x if type(x) is ArrayImpl and x.aval is var.aval else _checked_array(x, var.aval)
         for x, var in zip(args, jaxpr.jaxpr.invars, strict=True)

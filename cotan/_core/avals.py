@@ -80,6 +80,14 @@ class ShapedArray(AbstractValue):
         return unsharded(self.ndim)
 
     @property
+    def manual_axis_type(self) -> Any:
+        from cotan._core.mesh import ManualAxisType
+
+        return ManualAxisType(varying=self.vma)
+
+    mat = manual_axis_type
+
+    @property
     def nbytes(self) -> int:
         return self.size * self.storage.itemsize
 
@@ -107,6 +115,10 @@ class ShapedArray(AbstractValue):
         name = "float0" if self.kind == "0" else self.dtype.name
         if short_dtypes and self.kind in "iufc":
             name = name.replace("float", "f").replace("uint", "u").replace("int", "i").replace("complex", "c")
+        if self._sharding is not None or self.vma:
+            from cotan._core.sharding import placed_shape
+
+            return name + placed_shape(self)
         return f"{name}[{','.join(map(str, self.shape))}]"
 
     def __str__(self) -> str:

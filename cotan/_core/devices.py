@@ -1,4 +1,4 @@
-"""The devices that arrays live on. CPU devices are labels: they share one memory and one pool of threads."""
+"""The devices that arrays live on. The CPU devices of one process share its memory, and each has a thread."""
 
 import functools
 import os
@@ -11,15 +11,30 @@ platforms = Option("jax_platforms", None, "The platforms that may be used, separ
 platform_name = Option("jax_platform_name", "", "The platform to use, if `jax_platforms` names none.")
 
 
+class _Job:
+    """The processes that run this program together. When there are several, each has one device."""
+
+    processes = 1
+    index = 0
+
+
+job = _Job()
+
+
 class Device:
     """One place where arrays are held and programs run. Get them from `cotan.devices()`."""
 
     __module__ = "cotan"
     platform = device_kind = "cpu"
-    process_index = host_id = task_id = 0
 
     def __init__(self, id: int) -> None:
         self.id = self.local_hardware_id = id
+
+    @property
+    def process_index(self) -> int:
+        return self.id if job.processes > 1 else 0
+
+    host_id = task_id = process_index
 
     def memory_stats(self) -> dict[str, int] | None:
         """Figures on the device's own allocator, or None for a CPU, which has none."""
@@ -42,6 +57,8 @@ def _cpu_device(number: int) -> Device:
 
 @functools.cache
 def _cpu_devices() -> tuple[Device, ...]:
+    if job.processes > 1:
+        return tuple(map(_cpu_device, range(job.processes)))
     # Libraries set XLA_FLAGS after the import, so the count is read at the first use of a device.
     count = settings.jax_num_cpu_devices
     if count < 0:
@@ -69,7 +86,7 @@ default_device = _DefaultDevice("jax_default_device", None, "The device of array
 def current_device() -> Device:
     """The device of an array that was not put on any."""
     chosen = settings.jax_default_device
-    return chosen if isinstance(chosen, Device) else _cpu_device(0)
+    return chosen if isinstance(chosen, Device) else _cpu_device(job.index)
 
 
 def devices(backend: str | None = None) -> list[Device]:
@@ -83,9 +100,10 @@ def local_devices(
 ) -> list[Device]:
     """The devices of one process, by default this one."""
     process = process_index if host_id is None else host_id
-    if process not in (None, 0):
-        raise ValueError(f"Unknown process_index {process}: there is one process.")
-    return devices(backend)
+    process = job.index if process is None else process
+    if process not in range(job.processes):
+        raise ValueError(f"Unknown process_index {process}: the number of processes is {job.processes}.")
+    return [device for device in devices(backend) if device.process_index == process]
 
 
 def device_count(backend: str | None = None) -> int:
@@ -115,4 +133,11 @@ def process_count(backend: str | None = None) -> int:
 
 def process_index(backend: str | None = None) -> int:
     """The index of this process."""
-    return local_devices(backend=backend)[0].process_index
+    _check_backend(backend)
+    return job.index
+
+
+def join_job(index: int, processes: int) -> None:
+    """Make this process one of several."""
+    job.index, job.processes = index, processes
+    _cpu_devices.cache_clear()

@@ -22,3 +22,18 @@ accelerate: Callable[..., Any]
 check_values: Callable[..., None]
 # (closed_jaxpr) -> the same program, which raises where `debug_nans` or `debug_infs` objects.
 instrument: Callable[..., Any]
+
+# Programs on several devices. Nothing below is called until the first mesh is made.
+meshes_exist = False
+# (primitive, avals, params, result) -> `abstract_eval`'s result with shardings and varying axes, or None if it has none.
+place_types: Callable[..., Any]
+# (eqn) -> its parameters, with the jaxprs among them typed as its operands are.
+placed_params: Callable[..., Any]
+# (x, aval, is_cotangent) -> `x`, varying over the mesh axes of that type. A cotangent is summed over any others.
+conform: Callable[..., Any]
+# (primitive, args, params) -> the result of an eager operation on a distributed array.
+run_on_mesh: Callable[..., Any]
+# (closed_jaxpr, args, donated) -> outputs, or None if the call involves no mesh.
+execute_on_mesh: Callable[..., Any]
+# (x, named_sharding) -> `x`, which may be traced, laid out in that way.
+put_on_mesh: Callable[..., Any]

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cotan._core import hooks
 from cotan._core.array import ArrayImpl, to_array
 from cotan._core.devices import Device, current_device, devices
-from cotan._core.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from cotan._core.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding, as_named
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer
 from cotan._core.tree import broadcast_prefix, tree_flatten, tree_leaves, tree_map
@@ -35,7 +36,7 @@ class Space(enum.Enum):
 def live_arrays(platform: str | None = None) -> list[ArrayImpl]:
     """Every array that exists and has not been deleted. It searches the whole heap, so it is for debugging."""
     devices(platform)
-    return [x for x in gc.get_objects() if type(x) is ArrayImpl and not x.is_deleted()]
+    return [x for x in gc.get_objects() if issubclass(type(x), ArrayImpl) and not x.is_deleted()]
 
 
 def block_until_ready(x: PyTree) -> PyTree:
@@ -70,9 +71,19 @@ def device_get(x: PyTree) -> PyTree:
 def _put(x: Any, place: Any, may_alias: bool | None) -> Any:
     if isinstance(place, Space):
         place = None
+    if isinstance(place, PartitionSpec):
+        place = as_named(place, "device_put")
+    if isinstance(place, NamedSharding) and not place.mesh.empty:
+        return hooks.put_on_mesh(x, place)
     if place is not None and not isinstance(place, (Device, Sharding)):
         raise ValueError(with_user_line(f"device_put takes a Device, a Sharding or None as the place, got {place!r}."))
     array = to_array(x)
+    if (
+        type(array) is not ArrayImpl
+        and isinstance(array, ArrayImpl)
+        and isinstance(place, (Device, SingleDeviceSharding))
+    ):
+        array = ArrayImpl(array.aval.update(sharding=None), array._numpy().copy())
     if type(array) is not ArrayImpl or (place is None and array is not x):
         return array
     # Donation lets a call write over its argument, so the new array gets memory of its own.
@@ -99,7 +110,7 @@ class _Placement:
     is_fully_addressable = is_fully_replicated = True
 
     @property
-    def sharding(self: Any) -> SingleDeviceSharding:
+    def sharding(self: Any) -> Any:
         """How the array is laid out over devices."""
         return getattr(self, "_sharding", None) or SingleDeviceSharding(current_device())
 

@@ -110,6 +110,8 @@ class Primitive:
         except (TypeError, ValueError, IndexError) as error:
             add_user_line(error)
             raise
+        if hooks.meshes_exist and (placed := hooks.place_types(self, avals, params, result)) is not None:
+            return placed
         if key is not None:
             if len(self._types) >= _CACHED_TYPES:
                 self._types.clear()
@@ -125,6 +127,8 @@ class Primitive:
         for x in args:
             if type(x) is not ArrayImpl:
                 x = _concrete(x)
+                if type(x) is not ArrayImpl and isinstance(x, ArrayImpl):
+                    return hooks.run_on_mesh(self, args, params)
             value = x._value
             values.append(x._numpy() if value is None else value)
             avals.append(x.aval)

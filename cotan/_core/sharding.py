@@ -1,18 +1,55 @@
-"""Descriptions of where an array's elements are. So far each array is whole, on one device."""
+"""Descriptions of where an array's elements are."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from cotan._core.devices import Device
+from cotan._core import hooks
+from cotan._core.config import Option, settings
+from cotan._core.devices import Device, process_index
 from cotan._core.source import with_user_line
 from cotan._core.typing import Shape
+
+Index = tuple[slice, ...]
+
+abstract_mesh_in_force = Option("cotan_abstract_mesh", None, "The axes of the mesh in force.", traced=True)
+checked_axes = Option("cotan_checked_axes", frozenset(), "The manual axes whose variation types track.", traced=True)
+ambiguity_allowed = Option(
+    "cotan_ambiguity_allowed", False, "Let the partitioner choose where an explicit sharding is ambiguous.", traced=True
+)
+
+
+class IndivisibleError(ValueError):
+    """An array cannot be cut into equal blocks in the way that was asked for."""
+
+
+class DuplicateSpecError(ValueError):
+    """A spec uses one mesh axis twice."""
+
+
+class ShardingTypeError(TypeError):
+    """The explicit shardings of an operation's operands do not settle that of its result."""
+
+
+class _Unconstrained:
+    def __repr__(self) -> str:
+        return "UNCONSTRAINED"
+
+    def __reduce__(self) -> str:
+        return "UNCONSTRAINED"
+
+
+UNCONSTRAINED = _Unconstrained()
 
 
 class PartitionSpec:
     """For each axis of an array, the mesh axis or axes that it is split over, or None."""
 
     __slots__ = ("_partitions",)
+    UNCONSTRAINED = UNCONSTRAINED  # an entry that leaves the choice to the partitioner
+    unreduced = reduced = frozenset[Hashable]()
 
     def __init__(self, *partitions: Any) -> None:
         self._partitions = tuple(map(_canonical_partition, partitions))
@@ -33,6 +70,8 @@ class PartitionSpec:
         return PartitionSpec(*other, *self)
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, tuple):
+            other = PartitionSpec(*other)
         return isinstance(other, PartitionSpec) and self._partitions == other._partitions
 
     def __hash__(self) -> int:
@@ -43,6 +82,14 @@ class PartitionSpec:
 
     def __repr__(self) -> str:
         return f"P{self._partitions!r}"
+
+    def index(self, value: Any) -> int:
+        """The first axis that has this entry."""
+        return self._partitions.index(_canonical_partition(value))
+
+    def count(self, value: Any) -> int:
+        """How many axes have this entry."""
+        return self._partitions.count(_canonical_partition(value))
 
     def update(self, *, partitions: Any) -> "PartitionSpec":
         """A spec with other entries."""
@@ -58,41 +105,27 @@ def _canonical_partition(axes: Any) -> Any:
     return tuple(axes) if len(axes) > 1 else axes[0] if axes else None
 
 
-class _EmptyMesh:
-    """The mesh in force when the user has set none."""
-
-    empty = True
-    size = 0
-    axis_names = axis_sizes = axis_types = shape_tuple = manual_axes = auto_axes = explicit_axes = ()
-
-    @property
-    def shape(self) -> dict[str, int]:
-        return {}
-
-    @property
-    def abstract_mesh(self) -> "_EmptyMesh":
-        return self
-
-    def __reduce__(self) -> str:
-        return "empty_mesh"
-
-    def __repr__(self) -> str:
-        return "AbstractMesh((), axis_types=())"
+def entry_names(entry: Any) -> tuple[Hashable, ...]:
+    """The mesh axes in one entry of a spec."""
+    return () if entry is None or entry is UNCONSTRAINED else entry if isinstance(entry, tuple) else (entry,)
 
 
-empty_mesh = _EmptyMesh()
+def spec_names(spec: PartitionSpec) -> tuple[Hashable, ...]:
+    """All the mesh axes that a spec mentions."""
+    return tuple(name for entry in spec for name in entry_names(entry))
 
 
-def get_abstract_mesh() -> _EmptyMesh:
-    """The mesh in force, which is empty for a program on one device."""
-    return empty_mesh
+def padded(spec: PartitionSpec, ndim: int) -> tuple[Any, ...]:
+    """One entry of a spec for each of `ndim` axes."""
+    if any(entry is not None for entry in spec[ndim:]):
+        raise ValueError(with_user_line(f"{spec} is only valid for values of rank at least {len(spec)}, not {ndim}."))
+    return spec[:ndim] + (None,) * (ndim - len(spec))
 
 
 class Sharding:
-    """How an array is laid out over devices."""
+    """How an array is laid out over devices. A subclass gives `device_set` and `devices_indices_map`."""
 
     memory_kind: str | None = None
-    is_fully_addressable = True
     is_fully_replicated = True
 
     def _key(self) -> tuple[Any, ...]:
@@ -104,9 +137,39 @@ class Sharding:
     def __hash__(self) -> int:
         return hash(self._key())
 
+    @property
+    def device_set(self) -> set[Device]:
+        raise NotImplementedError
+
+    def devices_indices_map(self, global_shape: Shape) -> dict[Device, Index]:
+        raise NotImplementedError
+
+    @property
+    def num_devices(self) -> int:
+        return len(self.device_set)
+
+    @property
+    def addressable_devices(self) -> set[Device]:
+        """The devices that belong to this process."""
+        return {device for device in self.device_set if device.process_index == process_index()}
+
+    @property
+    def is_fully_addressable(self) -> bool:
+        return self.addressable_devices == self.device_set
+
+    def addressable_devices_indices_map(self, global_shape: Shape) -> dict[Device, Index]:
+        """The slices of an array that each device of this process holds."""
+        process, everywhere = process_index(), self.devices_indices_map(global_shape)
+        return {device: index for device, index in everywhere.items() if device.process_index == process}
+
     def shard_shape(self, global_shape: Shape) -> Shape:
         """The shape of the part that each device holds."""
         return tuple(global_shape)
+
+    def is_equivalent_to(self, other: "Sharding", ndim: int) -> bool:
+        """Whether the two put the same elements on the same devices."""
+        shape = (self.num_devices * other.num_devices,) * ndim
+        return self.devices_indices_map(shape) == other.devices_indices_map(shape)
 
 
 class NamedSharding(Sharding):
@@ -114,27 +177,89 @@ class NamedSharding(Sharding):
 
     def __init__(self, mesh: Any, spec: PartitionSpec, *, memory_kind: str | None = None) -> None:
         if not isinstance(spec, PartitionSpec):
-            raise TypeError(f"NamedSharding needs a PartitionSpec, got {spec!r}.")
-        if mesh is not empty_mesh or any(axes is not None for axes in spec):
-            raise NotImplementedError(f"Arrays cannot be split over a mesh yet, but got {spec} on {mesh}.")
-        self.mesh, self.spec, self.memory_kind = mesh, spec, memory_kind
+            raise TypeError(with_user_line(f"NamedSharding needs a PartitionSpec, got {spec!r}."))
+        if not hasattr(mesh, "shape_tuple"):
+            raise TypeError(with_user_line(f"NamedSharding needs a Mesh or an AbstractMesh, got {mesh!r}."))
+        names = spec_names(spec)
+        for name in names:
+            if name not in mesh.axis_names:
+                raise ValueError(
+                    with_user_line(f"Resource axis: {name} of {spec} is not found in mesh: {mesh.axis_names}.")
+                )
+            if names.count(name) > 1:
+                raise DuplicateSpecError(
+                    with_user_line(f"{spec} has duplicate entries for `{name}`. A mesh axis can split only one axis.")
+                )
+        self.mesh, self.spec = mesh, spec
+        self.memory_kind = memory_kind or ("device" if hasattr(mesh, "devices") else None)
+        self.is_fully_replicated = all(size == 1 for name, size in mesh.shape_tuple if name in names)
 
     def _key(self) -> tuple[Any, ...]:
         return self.mesh, self.spec, self.memory_kind
 
+    def _devices(self) -> tuple[Device, ...]:
+        if not hasattr(self.mesh, "devices"):
+            raise ValueError(with_user_line(f"{self.mesh} has no devices. Use a Mesh, or put one in force."))
+        return self.mesh.flat_devices
+
+    @property
+    def device_set(self) -> set[Device]:
+        return set(self._devices())
+
+    @property
+    def num_devices(self) -> int:
+        return self.mesh.size
+
+    def shard_shape(self, global_shape: Shape) -> Shape:
+        """The shape of the part that each device holds."""
+        sizes, shape = dict(self.mesh.shape_tuple), []
+        for axis, (size, entry) in enumerate(zip(global_shape, padded(self.spec, len(global_shape)))):
+            blocks = math.prod(sizes[name] for name in entry_names(entry))
+            if size % blocks:
+                raise IndivisibleError(
+                    with_user_line(
+                        f"{self.spec} splits axis {axis} of an array of shape {tuple(global_shape)} over the mesh axis "
+                        f"{entry!r} of size {blocks}, but {size} is not evenly divisible by {blocks}. "
+                        f"Pad that axis to {size + -size % blocks}, or split another."
+                    )
+                )
+            shape.append(size // blocks)
+        return tuple(shape)
+
+    def devices_indices_map(self, global_shape: Shape) -> dict[Device, Index]:
+        """The slices of an array that each device holds."""
+        return dict(zip(self._devices(), _indices(self, tuple(global_shape))))
+
     def update(self, **changes: Any) -> "NamedSharding":
         """A copy with the given fields replaced."""
-        fields: dict[str, Any] = {"mesh": self.mesh, "spec": self.spec, "memory_kind": self.memory_kind}
-        return NamedSharding(**fields | changes)
+        fields = {"mesh": self.mesh, "spec": self.spec, "memory_kind": self.memory_kind} | changes
+        return NamedSharding(fields["mesh"], PartitionSpec(*fields["spec"]), memory_kind=fields["memory_kind"])
+
+    def with_memory_kind(self, kind: str) -> "NamedSharding":
+        """The same layout in another of the devices' memories."""
+        return self.update(memory_kind=kind)
 
     def __repr__(self) -> str:
-        return f"NamedSharding(mesh={self.mesh}, spec={self.spec})"
+        memory = f", memory_kind={self.memory_kind}" if self.memory_kind else ""
+        return f"NamedSharding(mesh={self.mesh}, spec={self.spec}{memory})"
+
+
+@functools.lru_cache(1024)
+def _indices(sharding: NamedSharding, shape: Shape) -> list[Index]:
+    mesh, block = sharding.mesh, sharding.shard_shape(shape)
+    sizes = dict(mesh.shape_tuple)
+
+    def part(place: dict[Hashable, int], entry: Any, size: int, whole: int) -> slice:
+        number = functools.reduce(lambda total, name: total * sizes[name] + place[name], entry_names(entry), 0)
+        return slice(None) if size == whole else slice(number * size, (number + 1) * size)
+
+    places = [dict(zip(mesh.axis_names, place)) for place in itertools.product(*map(range, mesh.axis_sizes))]
+    axes = list(zip(padded(sharding.spec, len(shape)), block, shape))
+    return [tuple(part(place, *axis) for axis in axes) for place in places]
 
 
 class SingleDeviceSharding(Sharding):
     """The whole array is on one device."""
-
-    num_devices = 1
 
     def __init__(self, device: Device, *, memory_kind: str | None = None) -> None:
         if not isinstance(device, Device):
@@ -148,17 +273,9 @@ class SingleDeviceSharding(Sharding):
     def device_set(self) -> set[Device]:
         return {self._device}
 
-    addressable_devices = device_set
-
     def devices_indices_map(self, global_shape: Shape) -> dict[Device, tuple[slice, ...]]:
         """The slices of an array that each device holds."""
         return {self._device: (slice(None),) * len(global_shape)}
-
-    addressable_devices_indices_map = devices_indices_map
-
-    def is_equivalent_to(self, other: Sharding, ndim: int) -> bool:
-        """Whether the two put the same elements on the same devices."""
-        return self == other
 
     def with_memory_kind(self, kind: str) -> "SingleDeviceSharding":
         """The same layout in another of the device's memories."""
@@ -173,14 +290,62 @@ def make_single_device_sharding(device: Device, *, memory_kind: str | None = Non
     return SingleDeviceSharding(device, memory_kind=memory_kind)
 
 
-@functools.cache
 def unsharded(ndim: int) -> NamedSharding:
-    """The sharding of an abstract value that is not split."""
-    return NamedSharding(empty_mesh, PartitionSpec(*[None] * ndim))
+    """The sharding of an abstract value that is split over no explicit axis."""
+    from cotan._core.mesh import get_abstract_mesh
+
+    return NamedSharding(get_abstract_mesh(), PartitionSpec(*[None] * ndim))
+
+
+def typed(aval: Any, sharding: NamedSharding | None) -> Any:
+    """The type of an array that has this sharding. It records the mesh's explicit axes, and no others."""
+    if sharding is None or not sharding.mesh.explicit_axes:
+        return aval if aval._sharding is None else aval.update(sharding=None)
+    mesh = sharding.mesh.abstract_mesh
+    shown = {name for name in mesh.explicit_axes if mesh.shape[name] > 1}
+    if not settings.jax_remove_size_one_mesh_axis_from_type:
+        shown.update(mesh.explicit_axes)
+    entries = [[name for name in entry_names(entry) if name in shown] for entry in padded(sharding.spec, aval.ndim)]
+    return aval.update(sharding=NamedSharding(mesh, PartitionSpec(*entries)) if any(entries) else None)
+
+
+def placed_shape(aval: Any) -> str:
+    """A type's shape with its explicit and varying axes, such as `[8@x,4]{V:y}`."""
+
+    def listed(names: Any) -> str:
+        return ",".join(map(str, names)) if len(names) == 1 else f"({','.join(map(str, names))})"
+
+    entries = map(entry_names, aval.sharding.spec)
+    sizes = [f"{size}@{listed(names)}" if names else str(size) for size, names in zip(aval.shape, entries)]
+    return f"[{','.join(sizes)}]" + (f"{{V:{listed(sorted(aval.vma, key=str))}}}" if aval.vma else "")
+
+
+def as_named(sharding: Any, needed_by: str) -> Any:
+    """A sharding for a bare `PartitionSpec`, on the mesh in force. Any other `Sharding` is given back."""
+    from cotan._core.mesh import mesh_in_force
+
+    if isinstance(sharding, PartitionSpec):
+        return NamedSharding(mesh_in_force(needed_by), sharding)
+    if not isinstance(sharding, Sharding):
+        raise TypeError(with_user_line(f"{needed_by} takes a PartitionSpec or a Sharding, got {sharding!r:.200}."))
+    return sharding
+
+
+def with_out_sharding(out_sharding: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The effect of an `out_sharding` argument that is not None: the function's result, laid out in that way."""
+    if not hooks.meshes_exist or isinstance(out_sharding, SingleDeviceSharding):
+        check_unsplit(out_sharding)
+        return function(*args, **kwargs)
+    if not spec_names(getattr(out_sharding, "spec", out_sharding)):
+        mesh = getattr(out_sharding, "mesh", settings.cotan_abstract_mesh)
+        if mesh is None or mesh.empty:
+            return function(*args, **kwargs)
+    with ambiguity_allowed(True):
+        return hooks.put_on_mesh(function(*args, **kwargs), as_named(out_sharding, "out_sharding"))
 
 
 def check_unsplit(out_sharding: Any) -> None:
     """Refuse an `out_sharding` argument that asks for a result split over devices."""
     spec = getattr(out_sharding, "spec", out_sharding)
     if spec is not None and not (isinstance(spec, PartitionSpec) and all(axes is None for axes in spec)):
-        raise ValueError(with_user_line(f"out_sharding={out_sharding!r} needs a mesh, and none is set. Pass None."))
+        raise ValueError(with_user_line(f"out_sharding={out_sharding!r} cannot be applied here. Use reshard."))

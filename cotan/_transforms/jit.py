@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from cotan._backends import dispatch, eager
 from cotan._backends.cpu.executable import forget_programs
+from cotan._core import hooks
 from cotan._core.array import typeof
 from cotan._core.avals import ShapeDtypeStruct
 from cotan._core.config import settings
@@ -157,6 +158,8 @@ class PjitFunction:
                 return out_tree.unflatten(jaxpr(*captured, *leaves))
             return out_tree.unflatten(jit_p.bind(*captured, *leaves, jaxpr=jaxpr, name=self._name))
         donated = self._donated_leaves(signature, jaxpr)
+        if hooks.meshes_exist and (outputs := hooks.execute_on_mesh(jaxpr, leaves, donated)) is not None:
+            return out_tree.unflatten(outputs)
         outputs = dispatch.execute(jaxpr, leaves, donated, self._name)
         # Making a shortcut takes as long as many calls, so a signature gets one only when it comes again.
         key = (make_shortcut, donated)
@@ -186,7 +189,13 @@ class PjitFunction:
 
         signature = _abstract_signature(self._fun, self._static, args, kwargs)
         staged = self._stage(signature)
-        return Traced(self._fun, signature, staged, self._donated_leaves(signature, staged.jaxpr))
+        parts = self._fun, signature, staged, self._donated_leaves(signature, staged.jaxpr)
+        if hooks.meshes_exist:
+            from cotan._transforms.mesh_stages import traced_on_mesh
+
+            leaves = tree_flatten(arguments.split_static(self._static, args, kwargs)[0])[0]
+            return traced_on_mesh(parts, leaves) or Traced(*parts)
+        return Traced(*parts)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """`trace(...).lower()`."""
@@ -208,7 +217,9 @@ class PjitFunction:
 
 
 def _shapes(jaxpr: ClosedJaxpr, tree: PyTreeDef) -> Any:
-    return tree.unflatten(ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in jaxpr.out_avals)
+    return tree.unflatten(
+        ShapeDtypeStruct(x.shape, x.dtype, sharding=x._sharding, weak_type=x.weak_type) for x in jaxpr.out_avals
+    )
 
 
 def jit(
@@ -230,7 +241,8 @@ def jit(
     """Compile `fun` to native code, once for each combination of argument types and static arguments.
 
     Static arguments are hashable Python values that the function may branch on. A donated array is deleted by the call,
-    which may then write results into its memory. Without `fun`, this gives a decorator.
+    which may then write results into its memory. `in_shardings` and `out_shardings` say how the positional arguments
+    and the results lie on a mesh. Without `fun`, this gives a decorator.
     """
     if backend not in (None, "cpu"):
         raise RuntimeError(f"Unknown backend {backend!r}: only 'cpu' is available.")
@@ -241,6 +253,10 @@ def jit(
         donated = arguments.Selection(function, "donate", donate_argnums, donate_argnames)
         if both := {*static.numbers, *static.names} & {*donated.numbers, *donated.names}:
             raise ValueError(f"An argument cannot be both static and donated, but these are: {sorted(both, key=str)}.")
+        if in_shardings is not None or out_shardings is not None:
+            from cotan._transforms.resharding import constrained
+
+            function = constrained(function, static, in_shardings, out_shardings)
         return PjitFunction(function, static, donated, inline)
 
     return decorate if fun is ... else decorate(fun)

@@ -9,6 +9,7 @@ import numpy as np
 
 from cotan._core.array import typeof
 from cotan._core.avals import ShapeDtypeStruct
+from cotan._core.sharding import NamedSharding, typed
 from cotan._core.source import with_user_line
 from cotan._core.staging import function_name
 from cotan._core.tree import PyTreeDef, keystr, tree_flatten, tree_flatten_with_path
@@ -138,6 +139,8 @@ def leaf_names(function: Callable[..., Any], tree: PyTreeDef) -> list[str]:
 
 def described_type(x: Any) -> Any:
     """The type of an array, or of any object that describes one with `shape` and `dtype`."""
+    if type(x) is ShapeDtypeStruct and isinstance(x.sharding, NamedSharding):
+        return typed(typeof(x), x.sharding)
     try:
         return typeof(x)
     except TypeError:

@@ -29,7 +29,9 @@ def _elements(x: Any, aval: Any) -> np.ndarray | None:
     """The elements of an argument, if it has this type. NumPy's are not copied, since the call ends first."""
     if type(x) is np.ndarray and x.dtype is aval.storage and x.flags.c_contiguous and x.flags.aligned:
         return x if x.shape == aval.shape and x.dtype is aval.dtype and not aval.weak_type else None
-    return to_array(x)._numpy() if is_array_like(x) and not isinstance(x, Tracer) and typeof(x) is aval else None
+    if type(x) is not ArrayImpl and isinstance(x, (Tracer, ArrayImpl)):  # traced, or spread over devices
+        return None
+    return to_array(x)._numpy() if is_array_like(x) and typeof(x) is aval else None
 
 
 class _Source:

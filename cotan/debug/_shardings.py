@@ -7,13 +7,32 @@ from typing import Any
 
 from cotan._core.tree import tree_leaves
 from cotan._core.typing import PyTree
-from cotan.lax._callbacks import debug_callback
+from cotan.lax._callbacks import DebugEffect, debug_callback
+from cotan.lax._tokens import Sink
+
+
+class InspectSharding(Sink):
+    """The partitioner calls `callback` when it meets this. A program on one device does so when it runs."""
+
+    cache_types = False
+    _effects = frozenset({DebugEffect()})
+
+    def evaluate(self, x: Any, *, callback: Callable[[Any], Any]) -> list[Any]:
+        callback(x.sharding)
+        return []
+
+    def expand(self, x: Any, **params: Any) -> list[Any]:
+        debug_callback(lambda value: params["callback"](value.sharding), x)
+        return []
+
+
+inspect_sharding_p = InspectSharding("inspect_sharding")
 
 
 def inspect_array_sharding(value: PyTree, *, callback: Callable[[Any], Any]) -> None:
-    """Call `callback` with the sharding that each array of `value` has when the program runs."""
+    """Call `callback` with the sharding that each array of `value` has, or is given by the partitioner."""
     for leaf in tree_leaves(value):
-        debug_callback(lambda x: callback(x.sharding), leaf)
+        inspect_sharding_p.bind(leaf, callback=callback)
 
 
 def visualize_sharding(

@@ -22,6 +22,7 @@ from cotan.lax import (
     _implicit,
     _logic,
     _loops,
+    _messages,
     _placement,
     _precision,
     _reduce_window,
@@ -58,6 +59,7 @@ from cotan.lax._grouped_dot import *
 from cotan.lax._implicit import *
 from cotan.lax._logic import *
 from cotan.lax._loops import *
+from cotan.lax._messages import *
 from cotan.lax._placement import *
 from cotan.lax._precision import *
 from cotan.lax._reduce_window import *
@@ -95,6 +97,7 @@ __all__ += _grouped_dot.__all__
 __all__ += _implicit.__all__
 __all__ += _logic.__all__
 __all__ += _loops.__all__
+__all__ += _messages.__all__
 __all__ += _placement.__all__
 __all__ += _precision.__all__
 __all__ += _reduce_window.__all__

@@ -1,4 +1,4 @@
-"""Operations across the examples of a named axis.
+"""Operations across a named axis: the examples of a `vmap`, or the devices of a `shard_map`.
 
 Each primitive says what it does to all the examples stacked along axis 0, and its batching rule follows from that.
 """
@@ -14,6 +14,7 @@ from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array, typeof
 from cotan._core.avals import ShapedArray, canonicalize_axis
+from cotan._core.config import settings
 from cotan._core.source import with_user_line
 from cotan._core.trace import state
 from cotan._core.tree import tree_map
@@ -30,6 +31,7 @@ __all__ = [
     "axis_index_p",
     "axis_size",
     "pbroadcast",
+    "pcast",
     "pmax",
     "pmax_p",
     "pmean",
@@ -52,7 +54,7 @@ def _unbound(name: Any) -> NoReturn:
     raise NameError(
         with_user_line(
             f"Found an unbound axis name: {name}. The names in scope are {[known for known, _ in state.axes]}. "
-            "Call the function under vmap with that axis_name."
+            "Call the function under vmap or pmap with that axis_name, or under shard_map."
         )
     )
 
@@ -92,11 +94,11 @@ def _regroup(x: Any, axis: int, count: int, sizes: Sequence[int]) -> Array:
     return lax.reshape(x, (*shape[:axis], *sizes, *shape[axis + count :]))
 
 
-def _join(x: Any, axis: int) -> Array:
+def join_axes(x: Any, axis: int) -> Array:
     return _regroup(x, axis, 2, [math.prod(typeof(x).shape[axis : axis + 2])])
 
 
-def _cut(x: Any, axis: int, pieces: int) -> Array:
+def cut_axis(x: Any, axis: int, pieces: int) -> Array:
     return _regroup(x, axis, 1, [pieces, typeof(x).shape[axis] // pieces])
 
 
@@ -110,6 +112,11 @@ class Collective(Builtin):
     names_param = "axis_name"
     axis_params: tuple[str, ...] = ()  # the parameters that are positions in one example
     on_stack: Any
+    cache_types = False
+
+    def varying(self, operand: frozenset[Hashable], **params: Any) -> frozenset[Hashable]:
+        """The manual mesh axes that the result varies over, given those of the operand."""
+        return operand | settings.cotan_checked_axes.intersection(_names(params[self.names_param]))
 
     def evaluate(self, *args: Any, **params: Any) -> NoReturn:
         _unbound(params[self.names_param])
@@ -159,7 +166,10 @@ class AllReduce(Collective):
         names = tuple(name for name in _names(axis_name) if not isinstance(name, int))
         positions = [canonicalize_axis(name, typeof(x).ndim) for name in _names(axis_name) if isinstance(name, int)]
         x = getattr(lax, self.reduction)(x, positions)
-        return self.bind(x, axes=names, axis_index_groups=_groups(axis_index_groups, names)[0]) if names else x
+        return self.over(x, names, _groups(axis_index_groups, names)[0]) if names else x
+
+    def over(self, x: Any, axes: Names, axis_index_groups: Groups) -> Array:
+        return self.bind(x, axes=axes, axis_index_groups=axis_index_groups)
 
 
 class AllSum(AllReduce):
@@ -168,17 +178,100 @@ class AllSum(AllReduce):
     def transpose(self, cotangent: Any, x: Any, **params: Any) -> list[Any]:
         return [self.bind(cotangent, **params)]
 
+    def over(self, x: Any, axes: Names, axis_index_groups: Groups) -> Array:
+        checked = tuple(name for name in axes if name in settings.cotan_checked_axes and axis_index_groups is None)
+        if others := tuple(name for name in axes if name not in checked):
+            x = self.bind(x, axes=others, axis_index_groups=axis_index_groups)
+        return psum_invariant_p.bind(x, axes=checked, axis_index_groups=None) if checked else x
 
-class AllExtreme(AllReduce):
+
+class _ToInvariant(AllReduce):
+    def varying(self, operand: frozenset[Hashable], **params: Any) -> frozenset[Hashable]:
+        if params["axis_index_groups"] is None:
+            return operand.difference(params["axes"])
+        return super().varying(operand, **params)
+
+
+class InvariantSum(_ToInvariant):
+    """`psum` where types track variation. The sum is one value and not a copy for each device, as is its cotangent."""
+
+    linear = True
+
+    def transpose(self, cotangent: Any, x: Any, *, axes: Names, **params: Any) -> list[Any]:
+        return [pvary(cotangent, axes)]
+
+
+class AllExtreme(_ToInvariant):
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
         out = self.bind(*primals, **params)
         chosen = lax.convert_element_type(lax.eq(primals[0], out), typeof(out).dtype)
-        return out, lax.div(psum_p.bind(lax.mul(tangents[0], chosen), **params), psum_p.bind(chosen, **params))
+        return out, lax.div(psum_p.over(lax.mul(tangents[0], chosen), **params), psum_p.over(chosen, **params))
 
 
 psum_p = AllSum("psum", "reduce_sum")
 pmax_p = AllExtreme("pmax", "reduce_max")
 pmin_p = AllExtreme("pmin", "reduce_min")
+psum_invariant_p = InvariantSum("psum_invariant", "reduce_sum")
+
+
+class _Cast(Builtin):
+    """The identity, with a change to the manual mesh axes that its operand is said to vary over."""
+
+    linear = True
+    varying: Any
+
+    def abstract(self, x: ShapedArray, *, axes: Names) -> ShapedArray:
+        return x.update(vma=self.varying(x.vma, axes=axes))
+
+    def expand(self, x: Any, *, axes: Names) -> Any:
+        return x
+
+    def batch(self, args: Sequence[Any], dims: Sequence[Any], *, axes: Names) -> tuple[Any, Any]:
+        return self.bind(*args, axes=axes), dims[0]
+
+
+class Vary(_Cast):
+    def varying(self, operand: frozenset[Hashable], *, axes: Names) -> frozenset[Hashable]:
+        return operand.union(axes)
+
+    def transpose(self, cotangent: Any, x: Any, *, axes: Names) -> list[Any]:
+        return [cotangent]  # transposition itself sums it over the axes that `x` lacks
+
+
+class AssumeInvariant(_Cast):
+    def varying(self, operand: frozenset[Hashable], *, axes: Names) -> frozenset[Hashable]:
+        return operand.difference(axes)
+
+    def transpose(self, cotangent: Any, x: Any, *, axes: Names) -> list[Any]:
+        return [on_first_only(cotangent, axes)]
+
+
+pvary_p = Vary("pvary")
+assume_invariant_p = AssumeInvariant("assume_invariant")
+
+
+def pvary(x: Any, names: Any) -> Any:
+    """`x`, typed as varying over at least these manual mesh axes."""
+    missing = set(names) - typeof(x).vma if names else ()
+    return pvary_p.bind(x, axes=tuple(sorted(missing, key=str))) if missing else x
+
+
+def on_first_only(x: Any, names: Names) -> Any:
+    """`x` on the first device along some axes, and zeros on the others."""
+    return lax.select(lax.eq(axis_index(names), np.int32(0)), x, lax.full_like(x, 0)) if names else x
+
+
+def pcast(x: PyTree, axis_name: Any, *, to: str) -> PyTree:
+    """With `to="varying"`, treat a value as differing between the devices along some axes of a `shard_map`.
+
+    The value is unchanged, but a gradient with respect to the result is each device's own and is not summed.
+    """
+    if to in ("unreduced", "reduced"):
+        raise NotImplementedError(with_user_line(f"pcast to {to!r} is not supported. Use psum."))
+    if to != "varying":
+        raise ValueError(with_user_line(f"pcast needs to='varying', got {to!r}."))
+    axis_size(axis_name)
+    return tree_map(lambda leaf: pvary(leaf, settings.cotan_checked_axes.intersection(_names(axis_name))), x)
 
 
 class AllGather(Collective):
@@ -193,7 +286,7 @@ class AllGather(Collective):
 
     def on_stack(self, x: Any, *, all_gather_dimension: int, tiled: bool, **params: Any) -> tuple[Any, None]:
         gathered = batching.moveaxis(x, 0, all_gather_dimension)
-        return _join(gathered, all_gather_dimension) if tiled else gathered, None
+        return join_axes(gathered, all_gather_dimension) if tiled else gathered, None
 
     def transpose(self, cotangent: Any, x: Any, *, all_gather_dimension: int, **params: Any) -> list[Any]:
         return [reduce_scatter_p.bind(cotangent, scatter_dimension=all_gather_dimension, **params)]
@@ -213,7 +306,9 @@ class ReduceScatter(Collective):
         self, x: Any, *, scatter_dimension: int, axis_size: int, tiled: bool, **params: Any
     ) -> tuple[Any, int]:
         total = lax.reduce_sum(x, (0,))
-        return batching.moveaxis(_cut(total, scatter_dimension, axis_size) if tiled else total, scatter_dimension, 0), 0
+        return batching.moveaxis(
+            cut_axis(total, scatter_dimension, axis_size) if tiled else total, scatter_dimension, 0
+        ), 0
 
     def transpose(self, cotangent: Any, x: Any, *, scatter_dimension: int, **params: Any) -> list[Any]:
         return [all_gather_p.bind(cotangent, all_gather_dimension=scatter_dimension, **params)]
@@ -230,8 +325,8 @@ class AllToAll(Collective):
         return _resized(x, concat_axis, x.shape[concat_axis] * axis_size)
 
     def on_stack(self, x: Any, *, split_axis: int, concat_axis: int, axis_size: int, **params: Any) -> tuple[Any, int]:
-        by_receiver = batching.moveaxis(_cut(x, split_axis + 1, axis_size), split_axis + 1, 0)
-        return _join(batching.moveaxis(by_receiver, 1, concat_axis + 1), concat_axis + 1), 0
+        by_receiver = batching.moveaxis(cut_axis(x, split_axis + 1, axis_size), split_axis + 1, 0)
+        return join_axes(batching.moveaxis(by_receiver, 1, concat_axis + 1), concat_axis + 1), 0
 
     def transpose(self, cotangent: Any, x: Any, *, split_axis: int, concat_axis: int, **params: Any) -> list[Any]:
         return [self.bind(cotangent, split_axis=concat_axis, concat_axis=split_axis, **params)]
@@ -347,13 +442,17 @@ def all_gather(
     x: PyTree, axis_name: Any, *, axis_index_groups: Any = None, axis: int = 0, tiled: bool = False, to: str = "varying"
 ) -> PyTree:
     """All the examples' values, stacked along a new `axis`, or with `tiled` joined along an existing one."""
+    if to not in ("varying", "invarying"):
+        raise ValueError(with_user_line(f"all_gather needs to='varying' or to='invarying', got {to!r}."))
     steps, _ = _axis_by_axis(axis_name, axis_index_groups)
+    shared = tuple(name for name in _names(axis_name) if name in settings.cotan_checked_axes)
 
     def gather(leaf: Any) -> Any:
         position = canonicalize_axis(axis, typeof(leaf).ndim + (not tiled))
         for count, params in enumerate(reversed(steps)):
             leaf = all_gather_p.bind(leaf, all_gather_dimension=position, tiled=tiled or count > 0, **params)
-        return leaf
+        is_shared = to == "invarying" and shared and axis_index_groups is None
+        return assume_invariant_p.bind(leaf, axes=shared) if is_shared else leaf
 
     return tree_map(gather, x)
 
@@ -383,12 +482,12 @@ def all_to_all(
         split = _checked_split("all_to_all", leaf, split_axis, size, tiled)
         concat = canonicalize_axis(concat_axis, typeof(leaf).ndim)
         # With a leading axis for each name, an exchange turns that axis from receivers into senders.
-        parts = batching.moveaxis(_cut(leaf, split, size) if tiled else leaf, split, 0)
+        parts = batching.moveaxis(cut_axis(leaf, split, size) if tiled else leaf, split, 0)
         parts = _regroup(parts, 0, 1, [params["axis_size"] for params in steps])
         for position, params in enumerate(steps):
             parts = all_to_all_p.bind(parts, split_axis=position, concat_axis=position, **params)
         received = batching.moveaxis(_regroup(parts, 0, len(steps), [size]), 0, concat)
-        return _join(received, concat) if tiled else received
+        return join_axes(received, concat) if tiled else received
 
     return tree_map(exchange, x)
 

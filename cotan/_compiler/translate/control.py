@@ -231,4 +231,7 @@ def _host_call(w: Walker, eqn: JaxprEqn, *args: Parts) -> list[Parts]:
 def _foreign_call(w: Walker, eqn: JaxprEqn, *args: Parts) -> list[Parts]:
     graph, written = w.graph, eqn.params["written"]
     operands = [(graph.owned if n in written else graph.in_memory)(w.packed(x)) for n, x in enumerate(args)]
-    return _results(w, eqn, graph.fresh("foreign", operands, (), "bool", (eqn.params["function"], written)))
+    node = graph.fresh("foreign", operands, (), "bool", (eqn.params["function"], written))
+    if eqn.effects:
+        graph.block.effects.append(node)
+    return _results(w, eqn, node)
