@@ -48,11 +48,18 @@ __version_info__ = tuple(map(int, __version__.split(".")))
 _SUBMODULES = (
     "ad ad_checkpoint api_util checkpoint_policies core custom_batching custom_derivatives debug dlpack dtypes errors "
     "example_libraries experimental extend flatten_util image interpreters memory nn ops random ref scipy sharding "
-    "stages test_util tree tree_util typing"
+    "distributed stages test_util tree tree_util typing"
 ).split()
 # The names that load on first use, under the module that defines them.
 _LAZY = {
+    "_core.mesh": "make_mesh remove_size_one_mesh_axis_from_type set_mesh",
     "_core.sharding": "NamedSharding P",
+    "_parallel.arrays": (
+        "make_array_from_callback make_array_from_process_local_data make_array_from_single_device_arrays"
+    ),
+    "_transforms.pmap": "pmap",
+    "_transforms.resharding": "reshard",
+    "_transforms.shard_map": "shard_map smap",
     "_transforms.autodiff": "grad jvp linear_transpose linearize value_and_grad vjp",
     "_environment": "print_environment_info",
     "_transforms.custom": "closure_convert custom_gradient",

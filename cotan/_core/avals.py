@@ -137,7 +137,7 @@ def _intern(key: tuple[Any, ...]) -> ShapedArray:
         aval.shape, aval.dtype, aval.weak_type, aval._sharding, aval.vma = key
         aval.ndim, aval.size = len(aval.shape), math.prod(aval.shape)
         aval.kind = dtypes.kind(aval.dtype)
-        aval.storage = getattr(aval.dtype, "storage", aval.dtype)
+        aval.storage = aval.dtype.storage if hasattr(aval.dtype, "storage") else aval.dtype
 
         def forget(reference: Any, table: dict[Any, Any] = _interned, lock: Any = _intern_lock) -> None:
             with lock:

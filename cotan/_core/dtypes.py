@@ -35,13 +35,7 @@ finfo = narrow_types.finfo
 iinfo = narrow_types.iinfo
 
 
-def __getattr__(name: str) -> Any:
-    if name != "bfloat16":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return np.dtype(name)
-
-
-class extended(np.generic):  # type: ignore[misc]
+class extended(np.generic):
     """The scalar type of every dtype that NumPy does not have."""
 
 

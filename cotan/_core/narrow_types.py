@@ -44,7 +44,7 @@ for _name in NAMES:
         np.sctypeDict[_key] = np.void
 
 
-class finfo(np.finfo):  # type: ignore[misc]
+class finfo(np.finfo):
     """The limits and the precision of a floating type, bfloat16 and the 8-bit floats included."""
 
     def __new__(cls, dtype: Any) -> Any:
@@ -55,7 +55,7 @@ class finfo(np.finfo):  # type: ignore[misc]
         return ml_dtypes.finfo(dtype)
 
 
-class iinfo(np.iinfo):  # type: ignore[misc]
+class iinfo(np.iinfo):
     """The limits of an integer type, the 2-bit and 4-bit ones included."""
 
     def __new__(cls, int_type: Any) -> Any:

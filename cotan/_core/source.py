@@ -44,8 +44,13 @@ class Source(NamedTuple):
         return self.code.co_firstlineno
 
     # What interpreters written for JAX read from an equation's `source_info`.
-    traceback = property(lambda self: self)
-    name_stack = property(lambda self: ())
+    @property
+    def traceback(self) -> "Source":
+        return self
+
+    @property
+    def name_stack(self) -> tuple[()]:
+        return ()
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line} ({self.function})"

@@ -182,6 +182,8 @@ def jvp_flat(
         if tag is None:
             trace.tag.ended = True
     pairs = [trace.to_primal_tangent_pair(x) for x in outputs]
+    if hooks.meshes_exist:
+        pairs = [(x, t if type(t) is Zero else hooks.conform(t, typeof(x), False)) for x, t in pairs]
     for x, _ in pairs:
         if isinstance(x, Tracer) and x._trace.main.ended:
             raise errors.leaked_tracer(x)
@@ -194,7 +196,7 @@ def jvp_flat(
 class FlatFunction:
     """A function of pytrees as one of flat lists. After a call it has the output's structure and the auxiliary data."""
 
-    __slots__ = ("function", "in_tree", "has_aux", "out_tree", "aux")
+    __slots__ = ("function", "in_tree", "has_aux", "out_tree", "_aux")
 
     def __init__(self, function: Callable[..., Any], in_tree: PyTreeDef, has_aux: bool) -> None:
         self.function, self.in_tree, self.has_aux = function, in_tree, has_aux
@@ -212,9 +214,15 @@ class FlatFunction:
             result, aux = result
             trace, (leaves, tree) = state.trace, tree_flatten(aux)
             assert isinstance(trace, JVPTrace)
-            self.aux = tree.unflatten([x.primal if trace.owns(x) else x for x in leaves])
+            self._aux = tree, [x.primal if trace.owns(x) else x for x in leaves]
         outputs, self.out_tree = tree_flatten(result)
         return [to_array(x) for x in outputs]
+
+    @property
+    def aux(self) -> Any:
+        """Rebuilt outside the trace, since some containers remember the trace that they were made under."""
+        tree, leaves = self._aux
+        return tree.unflatten(leaves)
 
 
 @memoised
@@ -279,6 +287,8 @@ def backward_pass(
     def accumulate(atom: Any, cotangent: Any) -> None:
         if cotangent is None or type(cotangent) is Zero or type(atom) is Literal or atom in known:
             return
+        if hooks.meshes_exist:
+            cotangent = hooks.conform(cotangent, atom.aval, True)
         totals[atom] = hooks.add(totals[atom], cotangent) if atom in totals else cotangent
 
     def take(var: Any) -> Any:
@@ -305,7 +315,8 @@ def backward_pass(
             rule = primitive_transposes.get(primitive) or get_primitive_transpose(primitive)
             state.source = eqn.source_info or outer_source
             incoming = [take(var) for var in eqn.outvars] if primitive.multiple_results else take(eqn.outvars[0])
-            for atom, cotangent in zip(eqn.invars, rule(incoming, *map(read, eqn.invars), **eqn.params) or ()):
+            params = hooks.placed_params(eqn) if hooks.meshes_exist else eqn.params
+            for atom, cotangent in zip(eqn.invars, rule(incoming, *map(read, eqn.invars), **params) or ()):
                 accumulate(atom, cotangent)
     finally:
         state.source = outer_source

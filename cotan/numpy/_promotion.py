@@ -22,10 +22,12 @@ from cotan.lax import _convert
 _ABSORBING_KINDS: dict[type, str] = {int: "iufc", float: "fc", complex: "c"}
 
 
-@functools.lru_cache(maxsize=256)
-def _literal_type(number: type, dtype: DType) -> ShapedArray | None:
+def _find_literal_type(number: type, dtype: DType) -> ShapedArray | None:
     """The type that a Python number takes beside an array of `dtype`, or None if that dtype does not absorb it."""
     return ShapedArray((), dtype, True) if dtypes.kind(dtype) in _ABSORBING_KINDS.get(number, "") else None
+
+
+_literal_type: Callable[[type, DType], ShapedArray | None] = functools.lru_cache(maxsize=256)(_find_literal_type)
 
 
 def _unwrap(name: str, position: int, x: Any) -> Any:

@@ -1,14 +1,18 @@
 """What a fresh process imports, and that narrow dtypes work although `ml_dtypes` loads late."""
 
+import itertools
 import pickle
 import subprocess
 import sys
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 
+import cotan
 import cotan.numpy as jnp
+from cotan._core import narrow_types
 
 PRELUDE = "import sys, pickle, numpy as np, cotan as jax, cotan.numpy as jnp\n"
 TRAINING = """
@@ -75,3 +79,17 @@ def test_limits_match_ml_dtypes(name):
     for given in (name, np.dtype(name), getattr(jnp, name)):
         found = getattr(jnp, function)(given)
         assert (found.min, found.max, found.bits) == (expected.min, expected.max, expected.bits)
+
+
+@pytest.mark.parametrize("mode", ["standard", "strict"])
+def test_narrow_types_promote_as_in_jax(mode):
+    def promoted(library, a, b):
+        with library.numpy_dtype_promotion(mode):
+            try:
+                return library.numpy.promote_types(a, b).name
+            except ValueError:
+                return None
+
+    others = [int, float, complex, "bool", "int8", "uint8", "uint64", "float16", "float32", "complex64"]
+    for a, b in itertools.product(narrow_types.KINDS, [*narrow_types.KINDS, *others]):
+        assert promoted(cotan, a, b) == promoted(jax, a, b), (a, b)
