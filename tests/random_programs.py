@@ -195,6 +195,43 @@ def index(p, rng, x):
     return small(getattr(x.at[where], method)(p.shaped(taken.shape, x.dtype), mode=mode))
 
 
+@operation(2)
+def convolve(p, rng, x):
+    if x.ndim < 3 or not x.size or x.dtype.name not in ("float32", "float64", "int32"):
+        return x
+    spatial, groups = x.ndim - 2, rng.choice([1, 1, x.shape[1]]) if x.shape[1] < 40 else 1
+    window = [rng.randint(1, min(n, 3)) for n in x.shape[2:]]
+    w = p.shaped((groups * rng.choice([1, 2, 9] if groups > 1 else [1, 5, 20]), x.shape[1] // groups, *window), x.dtype)
+    strides, dilation = ([rng.choice([1, 1, 2]) for _ in range(spatial)] for _ in range(2))
+    padding = [(rng.randint(0, 2), rng.randint(0, 2)) for _ in range(spatial)]
+    return small(lax.conv_general_dilated(x, w, strides, padding, dilation, feature_group_count=groups))
+
+
+@operation(2)
+def transformed(p, rng, x):
+    """Some more steps, under `vmap` or pulled back through `vjp`."""
+    if p.depth > 1:
+        return x
+    seed = rng.random()
+    if rng.random() < 0.5:
+        axis = p.axis(x)
+        return cotan.vmap(lambda row: p.nested(seed, [row]).pick(), axis)(
+            lax.slice_in_dim(x, 0, min(x.shape[axis], 5), axis=axis)
+        )
+    if x.dtype.name not in ("float32", "float64"):
+        return x
+    linear = [transpose, reshape, strided, pad, concatenate, window]
+
+    def moved(x):
+        inner = Program(seed, p.values, p.limit, p.depth + 1)
+        for _ in range(3):
+            x = inner.rng.choice(linear)(inner, inner.rng, x)
+        return x
+
+    y, pull_back = cotan.vjp(moved, x)
+    return small(pull_back(p.shaped(y.shape, y.dtype))[0])
+
+
 @operation(1)
 def ordered(p, rng, x):
     if kind(x) == "c" or not x.size:

@@ -9,7 +9,8 @@ from cotan._compiler.lower import is_short_reduction
 OPAQUE = frozenset(("dot", "loop", "cond", "host", "foreign", "barrier"))  # they take whole buffers
 SMALL = 16  # elements up to which an array may live in registers
 _MAX_COST, _MAX_DEPTH = 600, 40  # of one fused expression
-_GATHER = 12
+_GATHER = 12  # cycles
+_LONG_WAIT = 60  # nodes
 # How the kernels reach a node, when it is not by one path from one kernel.
 _SHARED, _REPEATED = "shared", "repeated"
 # The nodes in memory that something reads, each with whether it is read only at the position being computed.
@@ -154,9 +155,13 @@ class Fusion:
         inputs = sum(leaf.nbytes for leaf in reads)
         if 8 * inputs <= node.nbytes:
             return cost > (3 if reach == _REPEATED else 12)
-        if reach == _REPEATED or cost > 8:
+        if reach == _REPEATED:
             return True
         # Recomputing must not keep more memory in use than storing would.
         middle = (node.id + self._last_use[node]) // 2
-        kept_for_this = sum(leaf.nbytes for leaf in reads if self._last_use.get(leaf, 0) <= middle)
-        return inputs > 1.25 * node.nbytes and (inputs > 2.25 * node.nbytes or 4 * kept_for_this > node.nbytes)
+        keeps_nothing = 4 * sum(leaf.nbytes for leaf in reads if self._last_use.get(leaf, 0) <= middle) <= node.nbytes
+        if cost <= 8:
+            return inputs > (2.25 if keeps_nothing else 1.25) * node.nbytes
+        # A large value that waits long for its last use, as a residual does, would go out to main memory and back.
+        waits = node.nbytes >= 2 << 20 and self._last_use[node] > node.id + _LONG_WAIT
+        return not (waits and cost <= 48 and keeps_nothing and inputs <= 1.25 * node.nbytes)

@@ -12,6 +12,7 @@ SHUFFLED = 8  # the largest stride that is read or written with whole vectors an
 TASK_CYCLES = 6000  # the least work that is worth handing to another thread
 MAX_TASKS = 256
 _ENOUGH_ROWS = 256
+_MOST_LANES = 64
 LONGEST_CHAIN = 2048  # terms added one after another in a register, so that rounding errors stay small
 
 
@@ -197,13 +198,18 @@ def schedule_kernel(kernel: Kernel, machine: Machine, repeats: bool = False) -> 
             if body < 200 and len(kernel.writes) < 6
             else 1
         )
-        if repeats and len(kernel.extents) == 1 and extent in (natural, 2 * natural, 4 * natural) and body < 100:
+        if (
+            repeats
+            and len(kernel.extents) == 1
+            and extent in (natural, 2 * natural, min(4 * natural, _MOST_LANES))
+            and body < 100
+        ):
             return best._replace(lanes=extent), cycles  # one step, which is inlined
         while factor > 1 and (
             cycles < (10 if repeats else 500) * body or (extent % (factor * natural) and extent < 8 * factor * natural)
         ):
             factor //= 2
-        best = best._replace(lanes=best.lanes * factor)
+        best = best._replace(lanes=min(best.lanes * factor, _MOST_LANES))
     traffic = sum(min(size, math.prod(kernel.extents)) * elements.BYTES[dtype] for dtype, size in kernel.slots)
     return best._replace(row_axes=_row_axes(kernel, best.order, best.vector, masks)), cycles + traffic / 48
 

@@ -5,9 +5,12 @@ from typing import Any
 
 from cotan._backends.cpu.ir import MEMORY_TYPES, constant_vector, vector_of
 from cotan._backends.cpu.operations import Operations, Value
+from cotan._compiler import elements
 from cotan._compiler import index as ix
 from cotan._compiler.kernel import Kernel, stride_along
 from cotan._compiler.schedule import SHUFFLED, Schedule
+
+_BYTES = {MEMORY_TYPES[dtype]: size for dtype, size in elements.BYTES.items()}
 
 
 class Access:
@@ -80,14 +83,72 @@ class Access:
         lanes = self.operations.spread(guard, self.lanes)
         return lanes if self.mask is None else self.f.once(f"and <{self.lanes} x i1> {lanes}, {self.mask}")
 
-    def _spread_mask(self, mask: str | None, stride: int, gaps: bool) -> str:
-        """The mask for all the memory that a strided vector spans. With `gaps`, what lies between may be included."""
-        lanes, span = self.lanes, range(self.lanes * stride)
-        if mask is None:
-            return constant_vector("i1", [int(n <= (lanes - 1) * stride if gaps else n % stride == 0) for n in span])
-        return self.f.shuffle(
-            f"<{lanes} x i1>", mask, "zeroinitializer", [lanes if n % stride else n // stride for n in span]
-        )
+    def _can_mask(self, scalar: str) -> bool:
+        """Whether the processor has masked loads and stores for this type. LLVM's substitute is slow to compile."""
+        target = self.operations.target
+        return target.has("avx512bw") or (target.has("avx") and scalar not in ("i8", "i16"))
+
+    def _piece_mask(self, mask: str, first: int, times: int, kept: int) -> str:
+        """The mask for one vector's worth of a span that has `times` elements for each lane, `kept` of them wanted."""
+        picks = [n // times if n % times < kept else self.lanes for n in range(first, first + self.lanes)]
+        return mask if times == 1 else self.f.shuffle(f"<{self.lanes} x i1>", mask, "zeroinitializer", picks)
+
+    def _picked(self, parts: Sequence[str], scalar: str, picks: Sequence[int]) -> str:
+        """Some elements of several vectors laid end to end."""
+        width = self.lanes
+        while len(parts) > 1:
+            pairs = zip(parts[::2], [*parts[1::2], "poison"])
+            parts = [self.f.shuffle(vector_of(scalar, width), *pair, range(2 * width)) for pair in pairs]
+            width *= 2
+        return self.f.shuffle(vector_of(scalar, width), parts[0], "poison", picks)
+
+    def _copy_lanes(self, source: str, target: str, scalar: str, count: int, stride: int, bits: str) -> None:
+        size = _BYTES[scalar]
+        name = self.operations.helper(f"lanes_{count * size}_{stride * size}")
+        self.f.do(f"call void @{name}(ptr {source}, ptr {target}, i64 {bits})")
+
+    def _mask_bits(self, mask: str) -> tuple[str, str]:
+        """A mask as an integer, and whether any lane is missing from it."""
+        f, lanes = self.f, self.lanes
+        bits = f.once(f"bitcast <{lanes} x i1> {mask} to i{lanes}")
+        return bits if lanes == 64 else f.once(f"zext i{lanes} {bits} to i64"), f.once(f"icmp ne i{lanes} {bits}, -1")
+
+    def _load_strided(self, scalar: str, start: str, stride: int, mask: str | None) -> str:
+        f, lanes = self.f, self.lanes
+        span = (lanes - 1) * stride + 1
+        if mask is not None and not self._can_mask(scalar):
+            (bits, is_partial), mask = self._mask_bits(mask), None
+            with f.when(is_partial, [("ptr", start)]) as source:
+                source[0] = f.alloca(scalar, span)
+                f.store("zeroinitializer", scalar, span, source[0])
+                self._copy_lanes(start, source[0], scalar, 1, stride, bits)
+            start = source[0]
+        # The last vector is moved back, so that it ends at the last element that is wanted.
+        firsts = [min(first, span - lanes) for first in range(0, span, lanes)]
+        parts = [
+            f.load(scalar, lanes, f.offset(start, n, scalar), mask and self._piece_mask(mask, n, stride, 1))
+            for n in firsts
+        ]
+        picks = [n + n // lanes * lanes - firsts[n // lanes] for n in range(0, span, stride)]
+        return parts[0] if stride == 1 else self._picked(parts, scalar, picks)
+
+    def _store_groups(self, parts: Sequence[str], scalar: str, start: str, stride: int, mask: str | None) -> None:
+        """Store, `stride` apart, a group of elements for each lane: one from each of the parts."""
+        f, lanes, count, target = self.f, self.lanes, len(parts), start
+        if by_lanes := mask is not None and not self._can_mask(scalar):
+            (bits, is_partial), spare, mask = self._mask_bits(mask), f.alloca(scalar, lanes * stride), None
+            target = f(f"select i1 {is_partial}, ptr {spare}, ptr {start}")
+        elif count < stride:
+            mask = mask or "splat (i1 1)"
+        for first in range(0, lanes * stride, lanes):
+            picks = [n % stride % count * lanes + n // stride for n in range(first, first + lanes)]
+            x = parts[0] if stride == 1 else self._picked(parts, scalar, picks)
+            f.store(
+                x, scalar, lanes, f.offset(target, first, scalar), mask and self._piece_mask(mask, first, stride, count)
+            )
+        if by_lanes:
+            with f.when(is_partial):
+                self._copy_lanes(spare, start, scalar, count, stride, bits)
 
     def _reversed(self, x: str, scalar: str) -> str:
         return self.f.shuffle(f"<{self.lanes} x {scalar}>", x, "poison", range(self.lanes - 1, -1, -1))
@@ -116,14 +177,10 @@ class Access:
             x = f(f"call {kind} @llvm.masked.gather({places}, {kind} zeroinitializer)")
         else:
             mask, start = self.active(guard), f.offset(pointer, self.first_lane(position), scalar)
-            if stride == 1:
-                x = f.load(scalar, lanes, start, mask)
-            elif stride == -1:
-                x = f.load(scalar, lanes, f.offset(start, 1 - lanes, scalar), mask and self._reversed(mask, "i1"))
-                x = self._reversed(x, scalar)
-            else:
-                x = f.load(scalar, lanes * stride, start, self._spread_mask(mask, stride, True))
-                x = f.shuffle(vector_of(scalar, lanes * stride), x, "poison", range(0, lanes * stride, stride))
+            if stride == -1:
+                start, mask = f.offset(start, 1 - lanes, scalar), mask and self._reversed(mask, "i1")
+            x = self._load_strided(scalar, start, abs(stride), mask)
+            x = self._reversed(x, scalar) if stride == -1 else x
         return Value(
             f(f"icmp ne {vector_of(scalar, lanes)} {x}, zeroinitializer") if dtype == "bool" else x, dtype, lanes
         )
@@ -144,33 +201,18 @@ class Access:
                 self.store(slot, position, value, None)
         elif stride == 0:
             f.store(x, scalar, 1, f.offset(pointer, self.first_lane(position), scalar))
-        elif stride is None or not -1 <= stride <= (SHUFFLED if self.operations.target.has_masks else 1):
+        elif stride is None or not -1 <= stride <= (SHUFFLED if self.operations.target.has("avx512bw") else 1):
             places = self._scattered(slot, position, self.active(guard))
             f.do(f"call void @llvm.masked.scatter({vector_of(scalar, lanes)} {x}, {places})")
         else:
             mask, start = self.active(guard), f.offset(pointer, self.first_lane(position), scalar)
-            if stride == 1:
-                f.store(x, scalar, lanes, start, mask)
-            elif stride == -1:
-                f.store(
-                    self._reversed(x, scalar),
-                    scalar,
-                    lanes,
-                    f.offset(start, 1 - lanes, scalar),
-                    mask and self._reversed(mask, "i1"),
-                )
-            else:
-                x = f.shuffle(vector_of(scalar, lanes), x, "poison", [n // stride for n in range(lanes * stride)])
-                f.store(x, scalar, lanes * stride, start, self._spread_mask(mask, stride, False))
+            if stride == -1:
+                start, mask = f.offset(start, 1 - lanes, scalar), mask and self._reversed(mask, "i1")
+                x = self._reversed(x, scalar)
+            self._store_groups([x], scalar, start, abs(stride), mask)
 
     def store_interleaved(self, slot: int, position: ix.Index, values: Sequence[Value]) -> None:
         """Store each lane of the values in turn, from `position` on."""
-        f, lanes, count, scalar = self.f, self.lanes, len(values), MEMORY_TYPES[values[0].dtype]
-        parts, width = [self.as_stored(value, lanes) for value in values], lanes
-        while len(parts) > 1:
-            pairs = zip(parts[::2], [*parts[1::2], "poison"])
-            parts, width = [f.shuffle(vector_of(scalar, width), *pair, range(2 * width)) for pair in pairs], 2 * width
-        order = [n % count * lanes + n // count for n in range(lanes * count)]
-        mask = self.mask and f.shuffle(f"<{lanes} x i1>", self.mask, "poison", [n % lanes for n in order])
-        start = f.offset(self.pointers[slot], self.first_lane(position), scalar)
-        f.store(f.shuffle(vector_of(scalar, width), parts[0], "poison", order), scalar, lanes * count, start, mask)
+        scalar, parts = MEMORY_TYPES[values[0].dtype], [self.as_stored(value, self.lanes) for value in values]
+        start = self.f.offset(self.pointers[slot], self.first_lane(position), scalar)
+        self._store_groups(parts, scalar, start, len(parts), self.mask)

@@ -13,6 +13,18 @@ def _libm(function: str) -> tuple[Function, str]:
     return f, "ptr %values, i64 %count"
 
 
+def _lanes(size: str, stride: str) -> tuple[Function, str]:
+    """Copy some bytes for each bit that is set in a mask: a masked load or store, for a processor that has none."""
+    f, kind = Function(), f"i{8 * int(size)}"
+    count = f("call i64 @llvm.ctpop.i64(i64 %mask)")
+    with f.when(f(f"icmp ne i64 {count}, 0")), f.loop(0, count, 1, [("i64", "%mask")]) as n:
+        (left,) = n.carried
+        offset = f.mul(f(f"call i64 @llvm.cttz.i64(i64 {left}, i1 true)"), int(stride))
+        f.store(f.load(kind, 1, f.offset("%source", offset)), kind, 1, f.offset("%target", offset))
+        n.carried = [f(f"and i64 {left}, {f.add(left, -1)}")]
+    return f, "ptr %source, ptr %target, i64 %mask"
+
+
 def _transpose(bits: str, size: str) -> tuple[Function, str]:
     """Store the transpose of a square tile, or its first rows and columns."""
     f, scalar, lanes = Function(), f"i{bits}", int(size)
@@ -114,9 +126,10 @@ def _product(dtype: str, terms: str, height: str, vectors: str, size: str, edge:
     return f, parameters + ", ptr %out, i64 %out_stride, i64 %rows, i64 %lanes, i1 %adds"
 
 
-_MAKERS = {"libm": _libm, "transpose": _transpose, "pack": _pack, "product": _product}
+_MAKERS = {"libm": _libm, "lanes": _lanes, "transpose": _transpose, "pack": _pack, "product": _product}
 SIGNATURES = {
     "libm": "ptr, i64",
+    "lanes": "ptr, ptr, i64",
     "transpose": "ptr, ptr, i64, i64, i64",
     "pack": "ptr, i64, i64, i64, ptr",
     "product": "ptr, ptr, i64, ptr, i64, i64, i64, ptr, i64, i64, i64, i1",

@@ -122,7 +122,9 @@ class Function:
     def first_lanes(self, count: str | int, lanes: int) -> str:
         """A mask of the first `count` lanes, where `count` is at most `lanes`."""
         if isinstance(count, int):
-            return constant_vector("i1", [int(n < count) for n in range(lanes)])
+            # LLVM can turn a load with a constant mask into one of the whole vector, so it is not shown the constant.
+            count, number = "%" + self.name(), count
+            self.allocas.append(f'{count} = call i64 asm "", "=r,0"(i64 {number}) memory(none)')
         limit = self.splat(self.once(f"trunc i64 {count} to i32"), "i32", lanes)
         return self.once(f"icmp slt <{lanes} x i32> {constant_vector('i32', range(lanes))}, {limit}")
 
