@@ -9,8 +9,11 @@ from typing import Any
 
 from cotan._core import config
 from cotan._core.config import Option
+from cotan._core.source import with_user_line
+from cotan._core.trace import Trace, eval_trace, set_current_trace, state
 
 __all__ = [
+    "no_execution",
     "no_tracing",
     "allow_f16_reductions",
     "checking_leaks",
@@ -83,6 +86,21 @@ def disable_jit(disable: bool = True) -> AbstractContextManager[None]:
 def checking_leaks() -> AbstractContextManager[None]:
     """A context in which a tracer that outlives its transformation is an error."""
     return config.check_tracer_leaks(True)
+
+
+class _Refusal(Trace):
+    """Stands at the bottom of the stack of traces, in place of the one that computes."""
+
+    def process_primitive(self, primitive: Any, args: Any, params: Any) -> Any:
+        raise RuntimeError(with_user_line(f"{params.get('name', primitive)} has to run, but no_execution is set."))
+
+
+@contextlib.contextmanager
+def no_execution(new_val: bool = True) -> Iterator[None]:
+    """A context in which functions can be traced and compiled, but computing anything is an error."""
+    bottom = state.trace is eval_trace or type(state.trace) is _Refusal
+    with set_current_trace((_Refusal() if new_val else eval_trace) if bottom else state.trace):
+        yield
 
 
 class _UserContext(Option):

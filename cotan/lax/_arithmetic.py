@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cotan._core import dtypes
-from cotan._core.array import Array, typeof
+from cotan._core.array import Array, is_array_like, to_array, typeof
 from cotan._core.avals import ShapedArray
 from cotan._core.source import with_user_line
 from cotan._core.trace import eval_trace, state
@@ -293,12 +293,18 @@ copy_p: Linear = Linear(
 )
 
 
+def _stopped(x: Any) -> Any:
+    if isinstance(x, Array):
+        return stop_gradient_p.bind(x)
+    return to_array(x) if is_array_like(x) else x
+
+
 def stop_gradient(x: T) -> T:
     """The same pytree, as a constant to every differentiation."""
     if state.trace is eval_trace:
         return x
     leaves, tree = tree_flatten(x)
-    return tree.unflatten([stop_gradient_p.bind(leaf) if isinstance(leaf, Array) else leaf for leaf in leaves])
+    return tree.unflatten(list(map(_stopped, leaves)))
 
 
 def mul(x: ArrayLike, y: ArrayLike, *, out_dtype: DTypeLike = None) -> Array:

@@ -64,6 +64,12 @@ def _gamma_tail(a: Term, x: Term) -> tuple[Term, Term]:
     return upper, where(uniform, scaled * F.exp(-_log_peak(a)), summed)
 
 
+def log_gamma_tail(a: Term, x: Term) -> tuple[Term, Term]:
+    """Whether `x` is in the upper tail, and the logarithm of the mass of its tail."""
+    upper, ratio = _gamma_tail(a, x)
+    return upper, F.at_most(log_gamma_kernel(a, x) + F.log(ratio), 0)
+
+
 def _regularised_gamma(a: Term, x: Term, complement: bool) -> Term:
     upper, ratio = _gamma_tail(a, x)
     mass = F.at_most(F.exp(log_gamma_kernel(a, x)) * ratio, 1)
@@ -103,7 +109,8 @@ def log_beta_kernel(a: Term, b: Term, x: Term, y: Term) -> Term:
     return _log_peak(a) + _log_peak(b) - _log_peak(total) - _deviance(a, total * x) - _deviance(b, total * y)
 
 
-def betainc(a: Term, b: Term, x: Term) -> Term:
+def _beta_tail(a: Term, b: Term, x: Term) -> tuple[Term, Term]:
+    """Whether `x` is in the upper tail, and `exp(log_beta_kernel)` over the mass of its tail."""
     # The continued fraction (DLMF 8.17.22) is quick below the mean; above it, use the mirror image.
     mirror = x * (a + b + 2) > a + 1
     p, q, z = where(mirror, b, a), where(mirror, a, b), where(mirror, 1 - x, x)
@@ -116,7 +123,18 @@ def betainc(a: Term, b: Term, x: Term) -> Term:
 
     steps = F.at_most(fma(F.apply("cbrt", F.minimum(a, b)), 8, 20) + 12 * F.log1p(F.maximum(a, b)), _MOST_STEPS)
     (rest,) = repeat(steps, step, x.like(0), backward=True)
-    mass = F.at_most(F.exp(log_beta_kernel(a, b, x, 1 - x)) / (p * (1 + rest)), 1)
+    return mirror, p * (1 + rest)
+
+
+def log_beta_tail(a: Term, b: Term, x: Term) -> tuple[Term, Term]:
+    """Whether `x` is in the upper tail, and the logarithm of the mass of its tail."""
+    upper, divisor = _beta_tail(a, b, x)
+    return upper, F.at_most(log_beta_kernel(a, b, x, 1 - x) - F.log(divisor), 0)
+
+
+def betainc(a: Term, b: Term, x: Term) -> Term:
+    mirror, divisor = _beta_tail(a, b, x)
+    mass = F.at_most(F.exp(log_beta_kernel(a, b, x, 1 - x)) / divisor, 1)
     at_zero, at_one = (a == 0) | (b == math.inf), (b == 0) | (a == math.inf)  # where all the mass is
     result = where(at_zero, 1, where(at_one, 0, where(mirror, 1 - mass, mass)))
     result = where(x == 0, 0, where(x == 1, 1, result))

@@ -281,9 +281,9 @@ def argmin(operand: ArrayLike, axis: int, index_dtype: DTypeLike) -> Array:
     return argmin_p.bind(operand, axes=int_tuple((axis,)), index_dtype=dtypes.checked(index_dtype))
 
 
-def _own_reduction(computation: Any, initial: Any) -> Callable[..., Array] | None:
+def _own_reduction(computation: Any, aval: ShapedArray, initial: Any) -> Callable[..., Array] | None:
     """The dedicated reduction for a `lax` function that starts from its identity."""
-    value, aval = concrete_numpy(initial), typeof(initial)
+    value = concrete_numpy(initial)
     if value is None or aval.kind not in "biuf":
         return None
     known = [
@@ -317,12 +317,12 @@ def reduce(
         raise ValueError(
             with_user_line(f"reduce needs operands of one shape and scalar init_values: {avals}, {starts}.")
         )
-    if any(aval.dtype != start.dtype for aval, start in zip(avals, starts)):
-        raise TypeError(with_user_line(f"reduce needs init_values with the dtypes of {avals}, got {starts}."))
     check_axes("reduce", axes, avals[0].ndim)
-    if len(arrays) == 1 and (reduction := _own_reduction(computation, initial[0])) is not None:
+    if len(arrays) == 1 and (reduction := _own_reduction(computation, avals[0], initial[0])) is not None:
         weak = avals[0].weak_type and starts[0].weak_type
         return tree.unflatten([lax._convert.convert(reduction(arrays[0], axes), avals[0].dtype, weak)])
+    if any(aval.dtype != start.dtype for aval, start in zip(avals, starts)):
+        raise TypeError(with_user_line(f"reduce needs init_values with the dtypes of {avals}, got {starts}."))
 
     def flat(*scalars: Any) -> list[Any]:
         left, right = tree.unflatten(scalars[: len(arrays)]), tree.unflatten(scalars[len(arrays) :])

@@ -290,7 +290,7 @@ def reshape(
     operand: ArrayLike, new_sizes: ShapeLike, dimensions: Sequence[int] | None = None, *, out_sharding: Any = None
 ) -> Array:
     """The same elements in a new shape. `dimensions` is a permutation of the axes to apply first."""
-    new_sizes = canonicalize_shape(new_sizes)
+    new_sizes = canonicalize_shape((new_sizes,) if isinstance(new_sizes, int) else new_sizes)
     if dimensions is not None:
         operand = transpose(operand, dimensions)
     if typeof(operand).shape == new_sizes:

@@ -37,7 +37,7 @@ def signbit(x: ArrayLike, /) -> Array:
     """Where the sign bit is set, which it is for -0.0."""
     x = as_array("signbit", x)
     require_real("signbit", x, ValueError)
-    return (_bits(_widened(x)) if x.aval.kind == "f" else x) < 0
+    return convert((_bits(_widened(x)) if x.aval.kind == "f" else x) < 0, dtypes.bool_)
 
 
 def copysign(x1: ArrayLike, x2: ArrayLike, /) -> Array:

@@ -73,7 +73,7 @@ def greater_equal(x: ArrayLike, y: ArrayLike, /) -> Array:
 
 def truth(x: Array) -> Array:
     """Where `x` is not zero."""
-    return convert(x, dtypes.bool_) if x.aval.kind == "b" else lax.ne(x, convert(0, x.dtype))
+    return convert(x, dtypes.bool_) if x.aval.kind == "b" else lax.ne(x, convert(0, x.dtype, weak=True))
 
 
 def _truths(name: str, x: ArrayLike, y: ArrayLike) -> list[Array]:

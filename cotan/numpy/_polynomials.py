@@ -128,7 +128,7 @@ def poly(seq_of_zeros: ArrayLike) -> Array:
     if not len(zeros):
         return jnp.ones((), zeros.dtype)
     one = jnp.eye(1, len(zeros) + 1, dtype=zeros.dtype)[0]
-    return lax.scan(lambda p, zero: (p - zero * jnp.pad(p[:-1], (1, 0)), None), one, zeros)[0]
+    return lax.scan(lambda p, zero: (p - jnp.pad(zero * p[:-1], (1, 0)), None), one, zeros)[0]
 
 
 def _companion_roots(p: Array) -> Array:

@@ -96,7 +96,7 @@ def weibull_min(
 ) -> Array:
     """Weibull samples."""
     draws = exponential(one_key("weibull_min", key), shape, dtype_of_kind("weibull_min", dtype, "f"))
-    return jnp.power(draws, 1.0 / concentration) * scale
+    return jnp.power(draws, jnp.divide(1.0, concentration)) * scale
 
 
 def rayleigh(

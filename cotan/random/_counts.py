@@ -66,7 +66,12 @@ def _poisson_by_rejection(key: Array, rate: Array) -> Array:
     height, log_rate = 1.1239 + 1.1328 / (b - 3.4), lax.log(rate)
 
     def accepts(k: Array, v: Array, margin: Array) -> Array:
-        below = lax.log(v * height / (a / (margin * margin) + b)) <= -rate + k * log_rate - lax.lgamma(k + 1)
+        # The plain form cancels: from a rate of a million on, its rounding would change the distribution.
+        offset = (k - rate) / rate
+        deviance = (k - rate) * offset * (1 - offset * (1 / 3 - offset / 6))
+        stirling = -0.5 * (deviance + offset + log_rate + math.log(2 * math.pi))
+        log_mass = lax.select(rate < 1e6, -rate + k * log_rate - lax.lgamma(k + 1), stirling)
+        below = lax.log(v * height / (a / (margin * margin) + b)) <= log_mass
         return below & (k >= 0) & ((margin >= 0.013) | (v <= margin))
 
     return _transformed_rejection(key, a, b, rate + 0.43, 0.9277 - 3.6224 / (b - 2), accepts)

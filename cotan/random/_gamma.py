@@ -165,7 +165,8 @@ def f(
     """Samples of Fisher's F: a ratio of two chi-squared samples, each over its degrees of freedom."""
     check_unsplit(out_sharding)
     shape, *degrees = parameters("f", shape, dtype_of_kind("f", dtype, "f"), dfnum, dfden)
-    above, below = (chisquare(part, df, shape, df.dtype) / df for part, df in zip(split(one_key("f", key)), degrees))
+    parts = zip(split(one_key("f", key)), reversed(degrees))
+    below, above = (chisquare(part, df, shape, df.dtype) / df for part, df in parts)
     return above / below
 
 

@@ -173,3 +173,19 @@ def test_options_that_forbid_things():
         assert double(2) == 4
         with pytest.raises(RuntimeError, match="has to be traced"):
             double(2.0)
+
+
+def test_no_execution():
+    x, double = cotan.numpy.ones(3), cotan.jit(lambda x: 2 * x)
+    double(x), double(x)
+    with cotan.no_execution(True):
+        assert cotan.eval_shape(cotan.numpy.sum, x).shape == ()
+        for function in (double, cotan.numpy.sin, cotan.grad(cotan.numpy.sum)):
+            with pytest.raises(RuntimeError, match="no_execution"):
+                function(x)
+        with cotan.no_execution(False):
+            assert double(x).sum() == 6
+
+
+def test_stop_gradient_makes_arrays_while_tracing():
+    assert cotan.jit(lambda i: cotan.lax.stop_gradient(np.arange(3))[i])(2) == 2

@@ -30,7 +30,7 @@ DIFFERENTIABLE = """
     lax.reduce_prod(t, (2, 1)), lax.reduce_prod(v, (0,)), lax.reduce_prod(z, (1,)), lax.reduce_prod(e, (0,))
     lax.reduce_max(t, (1,)), lax.reduce_min(t, (0, 2))
     lax.reduce((t, -t), (0.0, 1.0), lambda p, q: (p[0] + q[0], lax.max(p[1], q[1])), (1, 2))
-    lax.reduce(x, 0.0, lax.add, (0,))
+    lax.reduce(x, 0.0, lax.add, (0,)), lax.reduce(x, 0, lax.add, (0,)), lax.reshape(x, x.size)
 """
 
 

@@ -198,3 +198,9 @@ def test_mixed_poisson_rates_have_their_means_and_variances():
     rates = np.float32([0.5, 9.9, 10, 3000])
     counts = np.asarray(random.poisson(random.key(0), rates, (20000, 4)))
     np.testing.assert_allclose([counts.mean(axis=0), counts.var(axis=0)], [rates, rates], rtol=0.05)
+
+
+def test_huge_poisson_rates_have_their_variances():
+    rates = np.float32([1e6, 1e8, 1e9])
+    counts = np.asarray(random.poisson(random.key(0), rates, (20000, 3)), float)
+    np.testing.assert_allclose(counts.var(axis=0), rates, rtol=0.04)

@@ -171,6 +171,7 @@ def test_types_and_values_match_jax(name):
         lambda special: special.comb(np.int32([0, 5]), 2, repetition=True),
         lambda special: special.gammaln(np.int32([1, 5])),
         lambda special: special.expit(1),
+        lambda special: [special.ndtr([0.3, 1.0]), special.logit(0.3)],
         lambda special: [special.ndtr(0.3), special.gamma(3), special.beta(3, 2), special.sici(-1.0)],
         lambda special: special.expn(2.5, 1.0),
         lambda special: special.xlogy(0, 0.0),
@@ -284,3 +285,11 @@ def test_spherical_harmonics():
         expected = scipy.special.sph_harm_y(n, m, theta, phi)
         assert_close(special.sph_harm_y(n, m, theta, phi), expected)
         assert_close(cotan.jit(special.sph_harm_y, static_argnames="n_max")(n, m, theta, phi, n_max=40), expected)
+
+
+@pytest.mark.parametrize("name", ["beta", "betaln", "poch", "spence", "sici"])
+def test_eager_and_compiled_agree_at_poles(name):
+    points = np.float32([0, 1, -1, 2, -2, -3, 0.5, -0.5, 1e-30, np.inf, -np.inf])
+    args = [points] if name in ("spence", "sici") else np.meshgrid(points[:-2], points[:-2])
+    function = getattr(special, name)
+    np.testing.assert_allclose(cotan.jit(function)(*args), function(*args), rtol=1e-5, atol=1e-20)

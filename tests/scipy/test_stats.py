@@ -3,6 +3,7 @@
 import functools
 
 import jax.scipy.stats
+import mpmath
 import numpy as np
 import pytest
 import scipy.stats
@@ -95,6 +96,21 @@ def test_derivatives(name):
             if hasattr(module, function):
                 slopes = cotan.vmap(cotan.grad(lambda x: getattr(module, function)(x, *parameters)))(points)
                 assert_allclose(sign * slopes, module.pdf(points, *parameters), rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("function", "args", "mass"),
+    [
+        ("beta.logsf", (0.9, 200, 300), lambda x, a, b: mpmath.betainc(b, a, 0, 1 - x, regularized=True)),
+        ("beta.logsf", (1e-30, 0.01, 3), lambda x, a, b: 1 - mpmath.betainc(a, b, 0, x, regularized=True)),
+        ("beta.logcdf", (1e-9, 200, 3), lambda x, a, b: mpmath.betainc(a, b, 0, x, regularized=True)),
+        ("gamma.logsf", (2000, 3), lambda x, a: mpmath.gammainc(a, x, regularized=True)),
+        ("gamma.logcdf", (1e-3, 300), lambda x, a: mpmath.gammainc(a, 0, x, regularized=True)),
+    ],
+)
+def test_far_tails(function, args, mass):
+    args = np.float32(args)
+    assert_allclose(lookup(stats, function)(*args), float(mpmath.log(mass(*map(float, args)))), rtol=1e-6)
 
 
 def test_poisson_entropy():

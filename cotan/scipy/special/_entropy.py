@@ -13,7 +13,7 @@ from cotan.lax._elementwise import INEXACT, Elementwise, Rule
 from cotan.lax._formula import Term, where
 from cotan.nn import _softmax
 from cotan.numpy._promotion import promote_args_inexact
-from cotan.scipy.special._apply import call, real_args
+from cotan.scipy.special._apply import call, real_args, strong
 
 Axes = int | tuple[int, ...] | None
 
@@ -60,7 +60,7 @@ def expit(x: ArrayLike) -> Array:
 
 def logit(x: ArrayLike) -> Array:
     """The logarithm of the odds, `log(x / (1 - x))`."""
-    return call("logit", logit_p, x)
+    return strong(call("logit", logit_p, x))
 
 
 def xlogy(x: ArrayLike, y: ArrayLike) -> Array:
@@ -93,13 +93,13 @@ def _divergence(p: Term, q: Term, at_zero: Any, rest: Any) -> Array:
 def rel_entr(p: ArrayLike, q: ArrayLike) -> Array:
     """`p * log(p / q)`, which is 0 where `p` is 0 and `q` is not negative, and infinite outside that domain."""
     first, second = map(Term, real_args("rel_entr", p, q))
-    return _divergence(first, second, 0, None)
+    return strong(_divergence(first, second, 0, None))
 
 
 def kl_div(p: ArrayLike, q: ArrayLike) -> Array:
     """`rel_entr(p, q) - p + q`."""
     first, second = map(Term, real_args("kl_div", p, q))
-    return _divergence(first, second, second, second - first)
+    return strong(_divergence(first, second, second, second - first))
 
 
 def _boxcox(logarithm: Term, power: Term) -> Array:
@@ -112,13 +112,13 @@ def _boxcox(logarithm: Term, power: Term) -> Array:
 
 def boxcox(x: ArrayLike, lmbda: ArrayLike) -> Array:
     """The Box-Cox transform, `(x ** lmbda - 1) / lmbda`, which is `log(x)` where `lmbda` is 0."""
-    base, power = map(Term, promote_args_inexact("boxcox", x, lmbda))
+    base, power = map(Term, real_args("boxcox", x, lmbda))
     return _boxcox(F.log(base), power)
 
 
 def boxcox1p(x: ArrayLike, lmbda: ArrayLike) -> Array:
     """`boxcox(1 + x, lmbda)`, accurate for small `x`."""
-    base, power = map(Term, promote_args_inexact("boxcox1p", x, lmbda))
+    base, power = map(Term, real_args("boxcox1p", x, lmbda))
     return _boxcox(F.log1p(base), power)
 
 

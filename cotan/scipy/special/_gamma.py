@@ -89,31 +89,46 @@ def log_rise(x: Term, step: Term) -> Term:
     return where((x >= STIRLING_FROM) & (end >= STIRLING_FROM), far, F.lgamma(end) - F.lgamma(x))
 
 
+def _poles_cancel(small: Term, large: Term) -> Term:
+    """Whether `gamma(small)` and `gamma(small + large)` both have poles. The sum may round to a pole that it misses."""
+    return is_pole(small) & (small + large <= 0) & (large > 0) & (F.floor(large) == large)
+
+
 def _betaln(a: Term, b: Term) -> Term:
     small, large = where(a < b, a, b), where(a < b, b, a)
     total = a + b
     both_large = (small - 0.5) * F.log(small / total) - large * F.log1p(small / large) - 0.5 * F.log(large)
     both_large += HALF_LOG_TWO_PI + stirling_remainder(a) + stirling_remainder(b) - stirling_remainder(total)
     result = where(small >= STIRLING_FROM, both_large, F.lgamma(small) - log_rise(large, small))
-    # A pole of gamma(small) cancels one of gamma(a + b).
     limit = F.lgamma(large) + F.lgamma(1 - total) - F.lgamma(1 - small)
-    result = where(is_pole(small), where(is_pole(total) & (large > 0), limit, math.inf), result)
-    return where((large == math.inf) & (small > 0), -math.inf, result)
+    result = where(_poles_cancel(small, large), limit, where(is_pole(small), math.inf, result))
+    result = where(large == math.inf, where(small > 0, -large, large), result)
+    return where(small == -math.inf, math.inf, result)
 
 
 def _beta(a: Term, b: Term) -> Term:
     small, large = where(a < b, a, b), where(a < b, b, a)
     sign = gamma_sign(a) * gamma_sign(b) * where(is_pole(a + b), 1, gamma_sign(a + b))
-    cancels = is_pole(a + b) & (large > 0)
-    sign = where(is_pole(a) | is_pole(b), where(cancels & is_pole(small), alternating_sign(large), 1), sign)
+    sign = where(is_pole(a) | is_pole(b), where(_poles_cancel(small, large), alternating_sign(large), 1), sign)
     return sign * F.exp(_betaln(a, b))
+
+
+def _beta_reference(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    value = from_scipy("beta")(a, b)
+    at_pole = ((a <= 0) & (np.floor(a) == a)) | ((b <= 0) & (np.floor(b) == b))
+    return np.where(at_pole & np.isinf(value), np.inf, value)  # the sign depends on the side
+
+
+def _poch_reference(z: np.ndarray, m: np.ndarray) -> np.ndarray:
+    return np.where((z <= 0) & (np.floor(z) == z) & (np.floor(m) != m), 0, from_scipy("poch")(z, m))
 
 
 def _poch(z: Term, m: Term) -> Term:
     end = z + m
     ordinary = where(is_pole(z), 0, gamma_sign(z) * gamma_sign(end) * F.exp(log_rise(z, m)))
     between_poles = alternating_sign(m) * F.exp(log_rise(1 - end, m))
-    return where(m == 0, 1, where(is_pole(end), where(is_pole(z), between_poles, math.inf), ordinary))
+    at_pole = where((F.floor(m) == m) & (z < 1), between_poles, where(is_pole(z), z.like(0), math.inf))
+    return where(m == 0, 1, where(is_pole(end), at_pole, ordinary))
 
 
 def _riemann_zeta(s: Term) -> Term:
@@ -149,7 +164,7 @@ betaln_p = Wide(
 )
 beta_p = Wide(
     "beta",
-    from_scipy("beta"),
+    _beta_reference,
     _beta,
     lambda t, out, a, b: _digamma_gap(t, a, b) * out,
     lambda t, out, a, b: _digamma_gap(t, b, a) * out,
@@ -157,7 +172,7 @@ beta_p = Wide(
 )
 poch_p = Wide(
     "poch",
-    from_scipy("poch"),
+    _poch_reference,
     _poch,
     lambda t, out, z, m: -_digamma_gap(t, z, m) * out,
     lambda t, out, z, m: t * (out * F.digamma(z + m)),

@@ -89,6 +89,10 @@ def _spence(x: Term) -> Term:
     return where(x < 0.5, reflected, where(x > 2, inverted, series))
 
 
+def _spence_reference(x: np.ndarray) -> np.ndarray:
+    return np.where(x == np.inf, -np.inf, from_scipy("spence")(x))
+
+
 def _spence_derivative(t: Term, out: Term, x: Term) -> Term:
     gap = 1 - x
     near = abs(gap) < 0.02
@@ -98,7 +102,7 @@ def _spence_derivative(t: Term, out: Term, x: Term) -> Term:
 
 expn_p = Wide("expn", _expn_reference, _expn, lambda *_: None, _expn_derivative)
 expi_p = Wide("expi", from_scipy("expi"), _expi, lambda t, out, x: t * (F.exp(x) / x))
-spence_p = Wide("spence", from_scipy("spence"), _spence, _spence_derivative, loops=False)
+spence_p = Wide("spence", _spence_reference, _spence, _spence_derivative, loops=False)
 sine_integral_p = Wide(
     "sine_integral",
     lambda x: from_scipy("sici")(x)[0],
@@ -107,7 +111,7 @@ sine_integral_p = Wide(
 )
 cosine_integral_p = Wide(
     "cosine_integral",
-    lambda x: from_scipy("sici")(x)[1],
+    lambda x: from_scipy("sici")(np.abs(x))[1],
     functools.partial(_sici, sine=False),
     lambda t, out, x: t * (F.cos(x) / x),
 )
@@ -136,4 +140,4 @@ def sici(x: ArrayLike) -> tuple[Array, Array]:
 
 def spence(x: ArrayLike) -> Array:
     """The integral of `log(t) / (1 - t)` from 1 to `x`: the dilogarithm of `1 - x`."""
-    return strong(call("spence", spence_p, x))
+    return strong(call("spence", spence_p, jnp.asarray(x)))

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from cotan import lax
+from cotan import numpy as jnp
 from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
 from cotan.lax import _coefficients as C
@@ -225,7 +226,7 @@ def fresnel(x: ArrayLike) -> tuple[Array, Array]:
 
 def ndtr(x: ArrayLike) -> Array:
     """The standard normal distribution's mass below `x`."""
-    return strong(call("ndtr", ndtr_p, x))
+    return strong(call("ndtr", ndtr_p, jnp.asarray(x)))
 
 
 def log_ndtr(x: ArrayLike, series_order: int = 3) -> Array:
@@ -234,7 +235,7 @@ def log_ndtr(x: ArrayLike, series_order: int = 3) -> Array:
         raise TypeError("series_order must be a Python integer.")
     if not 0 <= series_order <= 30:
         raise ValueError(f"series_order must be from 0 to 30, got {series_order}.")
-    return strong(call("log_ndtr", log_ndtr_p, x))
+    return strong(call("log_ndtr", log_ndtr_p, jnp.asarray(x)))
 
 
 def ndtri(p: ArrayLike) -> Array:

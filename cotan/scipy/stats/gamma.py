@@ -1,12 +1,14 @@
 """The gamma distribution, with shape `a`."""
 
 import math
+from collections.abc import Callable
 
 from cotan import numpy as jnp
 from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
 from cotan.scipy import special
-from cotan.scipy.stats._common import except_where, log_probability, standardize
+from cotan.scipy.stats._common import except_where, standardize
+from cotan.scipy.stats._tails import log_gammainc_p, log_gammaincc_p
 
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
 
@@ -35,11 +37,17 @@ def sf(x: ArrayLike, a: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> 
     return except_where(z <= 0, 1, lambda z: special.gammaincc(a, z), z)
 
 
+def _log_mass(name: str, inside: Callable[..., Array], at_0: float, at_infinity: float, *args: ArrayLike) -> Array:
+    z, _, a = standardize(name, *args)
+    beyond = z == math.inf
+    return jnp.where(beyond, at_infinity, except_where((z <= 0) | beyond, at_0, lambda z: inside(a, z), z))
+
+
 def logcdf(x: ArrayLike, a: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
     """The logarithm of `cdf`."""
-    return log_probability(cdf(x, a, loc, scale), sf(x, a, loc, scale))
+    return _log_mass("gamma.logcdf", log_gammainc_p.bind, -math.inf, 0, x, loc, scale, a)
 
 
 def logsf(x: ArrayLike, a: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
     """The logarithm of `sf`."""
-    return log_probability(sf(x, a, loc, scale), cdf(x, a, loc, scale))
+    return _log_mass("gamma.logsf", log_gammaincc_p.bind, 0, -math.inf, x, loc, scale, a)
