@@ -19,7 +19,7 @@ from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.trace import Tracer, eval_trace, set_current_trace
 
-_LONG = 6e7  # cycles, about 20 ms, from which waking another thread costs only a percent or two
+_LONG = 4e7  # cycles, about 15 ms, from which waking another thread costs only a few percent
 
 
 def lower(jaxpr: ClosedJaxpr, donated: Sequence[int] = ()) -> Lowering:

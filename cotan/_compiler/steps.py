@@ -123,10 +123,10 @@ class Branch(Nested):
 class External(Step):
     """A call with a pointer to each buffer: to Python's callback number `target`, or to the C function `target`."""
 
-    cycles = 2000
-
     def __init__(self, target: Any, buffers: list[Buffer], writes: Sequence[Buffer]) -> None:
         self.target, self.buffers, self.reads, self.writes = target, buffers, set(buffers), set(writes)
+        # A C function is taken to be a factorisation of its largest buffer.
+        self.cycles = 2000 if isinstance(target, int) else 2000 + max(x.size for x in buffers) ** 1.5 / 16
 
 
 class Barrier(Step):
