@@ -7,14 +7,20 @@ from absl import app, flags
 
 from cotan._core.config import _options
 
+_DEFINE = {
+    bool: flags.DEFINE_boolean,
+    int: flags.DEFINE_integer,
+    str: flags.DEFINE_string,
+    type(None): flags.DEFINE_string,
+}
+
 
 @functools.cache
 def define_flags() -> None:
     """Give each option a flag, which takes effect once the command line has been parsed."""
     for name, option in _options.items():
-        kind = type(option.default)
-        define = {bool: flags.DEFINE_boolean, int: flags.DEFINE_integer}.get(kind, flags.DEFINE_string)
-        define(name, option.default, option.__doc__)
+        if (define := _DEFINE.get(type(option.default))) is not None:
+            define(name, option.default, option.__doc__)
     app.call_after_init(_apply_flags)
 
 

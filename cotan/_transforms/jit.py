@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import inspect
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -127,6 +128,10 @@ class PjitFunction:
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._fun)  # without this, `inspect` takes an object that has `__get__` for a builtin
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PjitFunction, (self._fun, self._static, self._donated, self._inline)

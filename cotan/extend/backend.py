@@ -19,6 +19,7 @@ class _Client:
     """The CPU back end."""
 
     platform = "cpu"
+    runtime_type = "cotan"
     local_devices = staticmethod(devices.local_devices)
     device_count = staticmethod(devices.device_count)
     local_device_count = staticmethod(devices.local_device_count)
