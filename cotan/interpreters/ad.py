@@ -49,6 +49,8 @@ add_jaxvals_p: Primitive  # it belongs to `lax`, so `__getattr__` fetches it
 primitive_jvps: dict[Primitive, Callable[..., Any]] = {}
 # (cotangent, *args, **params) -> a cotangent, `Zero` or None for each argument.
 primitive_transposes: dict[Primitive, Callable[..., Any]] = {}
+# The primitives whose transpose is a user's code, which need not take zero to zero: it can report statistics.
+user_transposes: set[Primitive] = set()
 
 
 class Zero:
@@ -280,6 +282,7 @@ def backward_pass(
     known = dict(zip(jaxpr.constvars, consts, strict=True))
     known.update((var, x) for var, x in zip(jaxpr.invars, primals_in, strict=True) if type(x) is not UndefinedPrimal)
     totals: dict[Any, Any] = {}
+    reached: set[Any] = set()  # what a user's rule depends on, whether or not that gave it a cotangent
 
     def read(atom: Any) -> Any:
         return atom.val if type(atom) is Literal else known[atom] if atom in known else UndefinedPrimal(atom.aval)
@@ -309,9 +312,15 @@ def backward_pass(
         for atom, cotangent in zip(jaxpr.outvars, cotangents, strict=True):
             accumulate(atom, cotangent)
         for eqn in reversed(linear_eqns):
-            if not eqn.effects and totals.keys().isdisjoint(eqn.outvars):
-                continue
             primitive = eqn.primitive
+            if not eqn.effects and totals.keys().isdisjoint(eqn.outvars):
+                if reached.isdisjoint(eqn.outvars):
+                    continue
+                if primitive not in user_transposes:
+                    reached.update(eqn.invars)
+                    continue
+            if primitive in user_transposes:
+                reached.update(eqn.invars)
             rule = primitive_transposes.get(primitive) or get_primitive_transpose(primitive)
             state.source = eqn.source_info or outer_source
             incoming = [take(var) for var in eqn.outvars] if primitive.multiple_results else take(eqn.outvars[0])

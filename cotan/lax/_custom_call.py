@@ -338,3 +338,4 @@ class CustomLinear(Builtin):
 
 
 custom_lin_p = CustomLinear("custom_lin")
+ad.user_transposes.add(custom_lin_p)

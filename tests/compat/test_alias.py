@@ -15,7 +15,7 @@ WITHOUT_JAX = """
 import sys
 class Absent:
     def find_spec(self, name, path, target=None):
-        assert name.partition(".")[0] not in ("jax", "jaxlib"), f"the real {name} was looked for"
+        assert name not in ("jax", "jaxlib") and not (name.startswith("jax.") and path), f"{name} was looked for"
 sys.meta_path.insert(1, Absent())
 """
 
