@@ -7,6 +7,7 @@ from cotan import ref
 from cotan._core.source import with_user_line
 from cotan._core.tree import PyTreeDef, leaf_paths, tree_flatten, tree_leaves
 from cotan.lax._state import is_ref
+from cotan.tree_util import register_static
 
 __all__ = ["DidntWant", "DontWant", "GradRef", "GradValue"]
 
@@ -36,6 +37,11 @@ class GradRef(_Marker):
 
 class DidntWant(_Marker):
     """Stands for a cotangent that was not asked for."""
+
+
+# These are results, so a jitted function has to be able to return them.
+register_static(GradRef)
+register_static(DidntWant)
 
 
 def _deliver(cotangent: Any, target: Any) -> Any:

@@ -19,6 +19,7 @@ from cotan.lax._dynamic import dynamic_index_in_dim
 from cotan.lax._logic import select_n_p
 from cotan.lax._reductions import reduce_max, reduce_or
 from cotan.lax._scan import bind_scan
+from cotan.lax._slicing import concatenate, index_in_dim, slice_in_dim
 
 
 def any_lane(mask: Any) -> Any:
@@ -140,6 +141,24 @@ def map_lanes(function: Callable[..., Sequence[Any]], size: int, args: Sequence[
     avals = [typeof(x) for x in consts] + [mapped_aval(size, 0, typeof(x)) for x in xs]
     body = trace_closed(lambda *parts: function(*merge(batched, parts[: len(consts)], parts[len(consts) :])), avals)
     return bind_scan(body, consts, [], xs, size)
+
+
+def map_slices(
+    function: Callable[..., Sequence[Any]], size: int, width: int, args: Sequence[Any], dims: Sequence[Any]
+) -> list[Any]:
+    """`map_lanes` for a function of `width` lanes, which come first. Copies of the last lane fill the last slice."""
+    count = -(-size // width)
+
+    def cut(x: Any, dim: int) -> Any:
+        x = batching.moveaxis(x, dim, 0)
+        if size % width:
+            last = stop_gradient(index_in_dim(x, size - 1, keepdims=False))
+            x = concatenate([x, batching.broadcast(last, -size % width, 0)], 0)
+        return hooks.reshape(x, (count, width, *x.shape[1:]))
+
+    slices = [x if dim is None else cut(x, dim) for x, dim in zip(args, dims)]
+    outputs = map_lanes(function, count, slices, [None if dim is None else 0 for dim in dims])
+    return [slice_in_dim(hooks.reshape(x, (count * width, *x.shape[2:])), 0, size) for x in outputs]
 
 
 def lane_by_lane(

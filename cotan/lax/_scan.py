@@ -14,7 +14,7 @@ from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, memoised
 from cotan._core.lists import merge, partition, select, split_list
 from cotan._core.source import with_user_line
 from cotan._core.staging import function_name
-from cotan._core.trace import concrete_or_error
+from cotan._core.trace import concrete_or_error, state
 from cotan._core.tree import PyTreeDef, leaf_paths, tree_map, treedef_tuple
 from cotan._core.typing import PyTree
 from cotan.interpreters import ad, batching
@@ -44,6 +44,12 @@ def _dce_body(
     return *prune(carry), carry + ys
 
 
+def _must_discharge(body: ClosedJaxpr, consts: Sequence[Any], carry: Sequence[Any], xs: Sequence[Any]) -> bool:
+    # Batching transposes what is scanned over, which only a value allows.
+    transposed = isinstance(state.trace, batching.BatchTrace) and any(map(is_ref, xs))
+    return transposed or must_discharge([*consts, *carry, *xs], body)
+
+
 class Scan(Builtin):
     """The body maps (constants, carry, a slice of each of xs) to (carry, a slice of each of ys)."""
 
@@ -51,9 +57,9 @@ class Scan(Builtin):
     cache_types = False
 
     def bind(self, *args: Any, **params: Any) -> Any:
-        if not must_discharge(args, params["jaxpr"]):
-            return super().bind(*args, **params)
         groups = split_list(args, params["num_consts"], params["num_carry"])
+        if not _must_discharge(params["jaxpr"], *groups):
+            return super().bind(*args, **params)
         return bind_scan(params["jaxpr"], *groups, params["length"], params["reverse"], params["unroll"])
 
     def abstract(
@@ -189,7 +195,7 @@ def bind_scan(
     unroll: int = 1,
 ) -> list[Any]:
     """Run a traced body as a scan, and give the last carry followed by the ys."""
-    if must_discharge([*consts, *carry, *xs], body):
+    if _must_discharge(body, consts, carry, xs):
         num_ys = len(body.outvars) - len(carry)
 
         def run(values: list[Any], changed: list[bool]) -> list[Any]:

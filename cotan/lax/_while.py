@@ -10,7 +10,7 @@ from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Var, memoised
 from cotan._core.lists import merge, partition, select, split_list
 from cotan._core.source import with_user_line
 from cotan._core.staging import function_name
-from cotan._core.trace import concrete_value
+from cotan._core.trace import concrete_value, state
 from cotan._core.tree import LEAF, PyTreeDef, treedef_tuple
 from cotan._core.typing import PyTree
 from cotan.interpreters import batching
@@ -24,6 +24,8 @@ from cotan.lax._reductions import reduce_or
 from cotan.lax._state import discharge, discharged, ref_inputs, takes_refs, through_values
 
 __all__ = ["while_loop", "while_p"]
+
+_SLICE, _FEWEST_SLICED = 64, 512  # lanes
 
 
 @memoised
@@ -60,6 +62,17 @@ def _bind_lanes(cond: ClosedJaxpr, body: ClosedJaxpr, args: list[Any], batched: 
     active = starts if typeof(starts).ndim == 1 else reduce_or(starts, tuple(range(1, typeof(starts).ndim)))
     results = while_p.bind(*lanes.mark_active(active, args, batched), **params)
     return [lanes.select_lanes(active, *pair) for pair in zip(results, carry)]
+
+
+def _worth_slicing(size: Any, lane_avals: Sequence[Any]) -> bool:
+    """Whether to run a loop a slice of lanes at a time, so that few wait for the slowest and threads share them.
+
+    `lane_avals` are the types of what each lane has of its own. If all are scalars, the compiler slices the loop.
+    """
+    sizes = [aval.size for aval in lane_avals]
+    if not state.trace.staging or not all(type(n) is int for n in (size, *sizes)):  # as in a ragged vmap
+        return False
+    return size >= _FEWEST_SLICED and any(n > 1 for n in sizes)
 
 
 class While(Builtin):
@@ -130,6 +143,16 @@ class While(Builtin):
         together = lanes.uses_axis(cond, axis_data.name) or lanes.uses_axis(body, axis_data.name)
         if diverges and (cond.effects or body.effects) and not together:
             return lanes.lane_by_lane(self, axis_data.size, args, dims, params)
+        const_avals = cond.in_avals[: sizes[0]] + body.in_avals[: sizes[1]]
+        own = [aval for aval, dim in zip(const_avals, dims) if dim is not None]
+        if diverges and not together and not lane_axes and _worth_slicing(axis_data.size, own + body.out_avals):
+            narrow = axis_data._replace(size=_SLICE)
+            front = [None if dim is None else 0 for dim in dims]
+
+            def run_slice(*parts: Any) -> list[Any]:
+                return self.batch_axis(narrow, parts, front, **params)[0]
+
+            return lanes.map_slices(run_slice, axis_data.size, _SLICE, args, dims), [0] * len(axes)
         targets = cond_dims + body_dims + axes
         if diverges:
             targets = [None if dim is None else 0 for dim in cond_dims + body_dims] + [0] * len(axes)

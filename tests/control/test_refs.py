@@ -179,6 +179,12 @@ def test_a_backward_pass_writes_from_inside_calls_and_loops(route, count):
         assert_close(np.stack(results), np.stack([X, 2 * X, 2 * count * X]))
 
 
+def test_a_backward_pass_writes_to_a_ref_that_is_mapped_and_scanned_over():
+    slopes, rows = ref.new_ref(np.zeros((2, 3), np.float32)), np.stack([X, 3 * X])
+    cotan.vmap(cotan.grad(lambda r, x: (ROUTES["scanned over"][0](r, x) ** 2).sum(), 1))(slopes, rows)
+    assert_close(slopes[...], 2 * rows)
+
+
 def test_where_a_rule_cannot_reach_its_ref():
     slopes = ref.new_ref(np.float32(0))
     with pytest.raises(NotImplementedError, match="through a while_loop"):
@@ -194,6 +200,8 @@ def test_vjp_adds_cotangents_to_refs():
         return total[...], third
 
     check(f, X)
+    total = ref.new_ref(X)
+    assert cotan.jit(cotan.vjp(lax.neg, X)[1].with_refs(total))(X) == (cotan.ad.GradRef(),) and not total[...].any()
     check_error(lambda lib: lib.vjp(lib.numpy.sin, X)[1].with_refs(lib.new_ref(X[:2]))(X))
     with pytest.raises(ValueError, match="with respect to a Ref"):
         cotan.grad(lambda r: r[0])(ref.new_ref(X))

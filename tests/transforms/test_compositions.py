@@ -118,3 +118,20 @@ def test_deep_nesting(name):
         f = LAYERS[name](lambda x, inner=f: jnp.sin(inner(x)))
         value, slope = np.sin(value), slope * np.cos(value)
     assert_allclose(cotan.jit(cotan.value_and_grad(f))(1.0), (value, slope), rtol=1e-5)
+
+
+@pytest.mark.parametrize("size", [512, 530])
+def test_a_loop_over_many_examples_runs_in_slices(size):
+    def power(count, x, w):
+        return lax.while_loop(lambda c: c[0] < count, lambda c: (c[0] + 1, c[1] * x * w), (0, jnp.ones(3)))[1]
+
+    counts, xs = np.arange(size) % 5, np.linspace(0.5, 1.5, 3 * size, dtype=np.float32).reshape(3, size)
+    mapped = cotan.vmap(power, (0, 1, None), 1)
+    assert "scan" in str(cotan.make_jaxpr(mapped)(counts, xs, 0.9))
+    values = (xs * 0.9) ** counts
+    assert_allclose(cotan.jit(mapped)(counts, xs, 0.9), values, rtol=1e-5)
+    of_xs, of_w = cotan.jit(cotan.grad(lambda *args: mapped(counts, *args).sum(), (0, 1)))(xs, 0.9)
+    assert_allclose(of_xs, counts * values / xs, rtol=1e-5)
+    assert_allclose(of_w, (counts * values).sum() / 0.9, rtol=1e-4)
+    inside = cotan.vmap(cotan.grad(lambda *args: power(*args).sum(), 1), (0, 1, None), 1)
+    assert_allclose(cotan.jit(inside)(counts, xs, 0.9), of_xs, rtol=1e-5)
