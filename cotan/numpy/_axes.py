@@ -10,6 +10,7 @@ import numpy as np
 from cotan import lax
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis, canonicalize_shape
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer
 from cotan._core.typing import ArrayLike, Shape
@@ -94,6 +95,8 @@ def _resolve_shape(x: Array, wanted: Any) -> Shape:
 
 def reshape(a: ArrayLike, shape: Any, order: str = "C", *, copy: bool | None = None, out_sharding: Any = None) -> Array:
     """The same elements in a new shape, one of whose sizes may be -1. `order` is "C" (rows first) or "F"."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, reshape, a, shape, order, copy=copy)
     x = as_array("reshape", a)
     sizes = _resolve_shape(x, shape)
     if isinstance(a, (np.ndarray, np.generic)) and order in ("C", "F"):
@@ -111,6 +114,8 @@ def reshape(a: ArrayLike, shape: Any, order: str = "C", *, copy: bool | None = N
 
 def ravel(a: ArrayLike, order: str = "C", *, out_sharding: Any = None) -> Array:
     """The elements as a vector."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, ravel, a, order)
     x = as_array("ravel", a)
     return reshape(x, (x.aval.size,), order)
 
@@ -206,6 +211,8 @@ def broadcast_shapes(*shapes: Any) -> Shape:
 
 def broadcast_to(array: ArrayLike, shape: Any, *, out_sharding: Any = None) -> Array:
     """Repeat an array to fill `shape`, by the rules of broadcasting."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, broadcast_to, array, shape)
     return _shapes.broadcast_to(as_array("broadcast_to", array), as_shape(shape))
 
 

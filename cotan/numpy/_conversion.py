@@ -12,6 +12,7 @@ from cotan._core.array import Array, ArrayImpl, to_array
 from cotan._core.avals import ShapedArray
 from cotan._core.placement import device_put
 from cotan._core.primitive import quietly
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.staging import traced_scalar
 from cotan._core.trace import Tracer, state
@@ -131,6 +132,10 @@ def array(
     out_sharding: Any = None,
 ) -> Array:
     """An array made from an array, a number, nested lists of those, or anything that NumPy can read."""
+    if out_sharding is not None:
+        return with_out_sharding(
+            out_sharding, array, object, dtype, *args, copy=copy, order=order, ndmin=ndmin, device=device
+        )
     if args:
         copy, order, ndmin = args + (copy, order, ndmin)[len(args) :]
     if order not in ("K", "C", None):
@@ -151,6 +156,8 @@ def asarray(
     out_sharding: Any = None,
 ) -> Array:
     """Like `array`, but an array that is already right is returned as it is."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, asarray, a, dtype, order, copy=copy, device=device)
     if dtype is None and device is None and not copy and isinstance(a, Array):
         return a
     return array(a, dtype, copy=bool(copy), order=order, device=device)

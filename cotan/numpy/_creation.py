@@ -8,6 +8,7 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import Array, typeof
 from cotan._core.avals import canonicalize_shape
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, DType, DTypeLike
@@ -37,16 +38,22 @@ def _fill_value(name: str, value: Any) -> Any:
 
 def zeros(shape: Any, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array of zeros."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, zeros, shape, dtype, device=device)
     return placed(filled(as_shape(shape), 0, float_unless_given("zeros", dtype)), device)
 
 
 def ones(shape: Any, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array of ones."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, ones, shape, dtype, device=device)
     return placed(filled(as_shape(shape), 1, float_unless_given("ones", dtype)), device)
 
 
 def empty(shape: Any, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array whose values are not specified. They are in fact zeros."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, empty, shape, dtype, device=device)
     return placed(filled(as_shape(shape), 0, float_unless_given("empty", dtype)), device)
 
 
@@ -54,6 +61,8 @@ def full(
     shape: Any, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
     """An array of `shape`, filled by broadcasting `fill_value`."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, full, shape, fill_value, dtype, device=device)
     value = _fill_value("full", fill_value)
     given = typeof(value)
     if dtype is None:
@@ -75,6 +84,8 @@ def zeros_like(
     a: Any, dtype: DTypeLike = None, shape: Any = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
     """Zeros with the shape and dtype of `a`, unless others are given."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, zeros_like, a, dtype, shape, device=device)
     return _like("zeros_like", a, 0, dtype, shape, device)
 
 
@@ -82,6 +93,8 @@ def ones_like(
     a: Any, dtype: DTypeLike = None, shape: Any = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
     """Ones with the shape and dtype of `a`, unless others are given."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, ones_like, a, dtype, shape, device=device)
     return _like("ones_like", a, 1, dtype, shape, device)
 
 
@@ -100,4 +113,6 @@ def full_like(
     out_sharding: Any = None,
 ) -> Array:
     """`full`, with the shape and dtype of `a` unless others are given."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, full_like, a, fill_value, dtype, shape, device=device)
     return _like("full_like", a, _fill_value("full_like", fill_value), dtype, shape, device)
