@@ -31,7 +31,7 @@ _load_when_called("execute", "cotan._backends.dispatch")
 _load_when_called("accelerate", "cotan._backends.eager")
 _load_when_called("check_values", "cotan._transforms.nan_checks")
 _load_when_called("instrument", "cotan._transforms.nan_checks")
-for _name in ("place_types", "placed_params", "conform"):
+for _name in ("place_types", "placed_params", "placed_like", "conform"):
     _load_when_called(_name, "cotan._parallel.types")
 for _name in ("run_on_mesh", "execute_on_mesh", "put_on_mesh"):
     _load_when_called(_name, "cotan._parallel.dispatch")

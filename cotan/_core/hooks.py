@@ -25,7 +25,7 @@ instrument: Callable[..., Any]
 
 # Programs on several devices. Nothing below is called until the first mesh is made.
 meshes_exist = False
-# (primitive, avals, params, result) -> `abstract_eval`'s result with shardings and varying axes, or None if it has none.
+# (primitive, avals, params, result) -> `abstract_eval`'s result with shardings and varying axes, if it has any.
 place_types: Callable[..., Any]
 # (eqn) -> its parameters, with the jaxprs among them typed as its operands are.
 placed_params: Callable[..., Any]
@@ -37,3 +37,5 @@ run_on_mesh: Callable[..., Any]
 execute_on_mesh: Callable[..., Any]
 # (x, named_sharding) -> `x`, which may be traced, laid out in that way.
 put_on_mesh: Callable[..., Any]
+# (x, model) -> a new array `x`, which varies as `model` does and, if it has the same shape, lies as that does.
+placed_like: Callable[..., Any]

@@ -22,7 +22,7 @@ def _corner(index: Index) -> tuple[int, ...]:
 
 
 class ShardedArray(ArrayImpl):
-    """`_blocks` has the elements of each device of this process. Nobody writes to a block, so replicas may share one."""
+    """`_blocks` has the elements on each device of this process. Blocks never change, so replicas may share one."""
 
     __slots__ = ("_blocks",)
     is_fully_addressable = property(lambda self: self._sharding.is_fully_addressable)

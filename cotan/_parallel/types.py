@@ -28,6 +28,7 @@ from cotan._core.source import with_user_line
 from cotan._core.staging import trace_closed
 from cotan._core.trace import state
 from cotan._core.typing import Params
+from cotan._parallel.arrays import ShardedArray
 from cotan._parallel.relations import relation
 from cotan.lax._collectives import psum_invariant_p, pvary
 from cotan.lax._placement import sharding_constraint_p
@@ -55,6 +56,13 @@ def conform(x: Any, aval: Any, is_cotangent: bool) -> Any:
         entries = [UNCONSTRAINED if entry is None and mesh.auto_axes else entry for entry in aval.sharding.spec]
         x = sharding_constraint_p.bind(x, sharding=NamedSharding(mesh, PartitionSpec(*entries)))
     return pvary(x, aval.vma)
+
+
+def placed_like(x: Any, model: Any) -> Any:
+    if x.shape == model.shape:
+        sharding = model._sharding if type(model) is ShardedArray else getattr(model.aval, "_sharding", None)
+        x = x if sharding is None else sharding_constraint_p.bind(x, sharding=sharding)
+    return pvary(x, model.aval.vma)
 
 
 def _joined(own: Any, given: Any, more: Names = _NONE) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from cotan._core import dtypes
 from cotan._core.array import Array, typeof
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike, Shape
 from cotan.lax import _logic, _shapes
@@ -97,6 +98,22 @@ def conv_general_dilated(
     `lhs_dilation` spreads the input out, as in a transposed convolution, and `rhs_dilation` the kernel. The input's
     features or its batch can be split into groups, each of which goes to its own share of the output features.
     """
+    if out_sharding is not None:
+        return with_out_sharding(
+            out_sharding,
+            conv_general_dilated,
+            lhs,
+            rhs,
+            window_strides,
+            padding,
+            lhs_dilation,
+            rhs_dilation,
+            dimension_numbers,
+            feature_group_count,
+            batch_group_count,
+            precision,
+            preferred_element_type,
+        )
     image, kernel = typeof(lhs).shape, typeof(rhs).shape
     numbers = conv_dimension_numbers(image, kernel, dimension_numbers)
     strides = int_tuple(window_strides)

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from cotan import lax  # for the modules that import this one
-from cotan._core import dtypes
+from cotan._core import dtypes, hooks
 from cotan._core.array import Array, ArrayImpl, scalar, typeof
 from cotan._core.avals import ShapedArray, canonicalize_shape
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape, ShapeLike
 from cotan.lax._builtin import Builtin
@@ -40,11 +41,13 @@ iota_p = Iota("iota")
 
 def broadcasted_iota(dtype: DTypeLike, shape: ShapeLike, dimension: int, *, out_sharding: Any = None) -> Array:
     """An array in which each element is its own index along `dimension`."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, broadcasted_iota, dtype, shape, dimension)
     return iota_p.bind(
         dtype=dtypes.checked(dtype),
         shape=canonicalize_shape(shape),
         dimension=operator.index(dimension),
-        sharding=out_sharding,
+        sharding=None,
     )
 
 
@@ -88,6 +91,8 @@ def _scalar_type(fill_value: ArrayLike) -> ShapedArray:
 
 def full(shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, sharding: Any = None) -> Array:
     """An array of `shape` in which every element is `fill_value`."""
+    if sharding is not None:
+        return with_out_sharding(sharding, full, shape, fill_value, dtype)
     given, shape = _scalar_type(fill_value), as_shape(shape)
     if dtype is None:
         return filled(shape, fill_value, given.dtype, given.weak_type)
@@ -98,17 +103,23 @@ def full_like(
     x: Any, fill_value: ArrayLike, dtype: DTypeLike = None, shape: ShapeLike | None = None, sharding: Any = None
 ) -> Array:
     """An array full of `fill_value`, with the shape and type of `x` unless others are given."""
+    if sharding is not None:
+        return with_out_sharding(sharding, full_like, x, fill_value, dtype, shape)
     _scalar_type(fill_value)
     shape = as_shape(np.shape(x) if shape is None else shape)
     if dtype is not None:
-        return filled(shape, fill_value, dtypes.checked(dtype))
-    if isinstance(x, Array):
-        return filled(shape, fill_value, x.aval.dtype, x.aval.weak_type)
-    return filled(shape, fill_value, *dtypes.dtype_and_weak(x))
+        result = filled(shape, fill_value, dtypes.checked(dtype))
+    elif isinstance(x, Array):
+        result = filled(shape, fill_value, x.aval.dtype, x.aval.weak_type)
+    else:
+        return filled(shape, fill_value, *dtypes.dtype_and_weak(x))
+    return hooks.placed_like(result, x) if hooks.meshes_exist and isinstance(x, Array) else result
 
 
 def empty(shape: ShapeLike, dtype: DTypeLike, *, out_sharding: Any = None) -> Array:
     """An array whose values are not specified. They are in fact zeros."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, empty, shape, dtype)
     return zeros(ShapedArray(as_shape(shape), dtypes.checked(dtype)))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import Array, typeof
 from cotan._core.avals import ShapedArray
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape
 from cotan.interpreters import ad
@@ -223,6 +224,10 @@ def dot_general(
     out_sharding: Any = None,
 ) -> Array:
     """Sum products over pairs of axes, given as `((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))`."""
+    if out_sharding is not None:
+        return with_out_sharding(
+            out_sharding, dot_general, lhs, rhs, dimension_numbers, precision, preferred_element_type
+        )
     (a, b), (c, d) = dimension_numbers
     index = operator.index
     numbers = (tuple(map(index, a)), tuple(map(index, b))), (tuple(map(index, c)), tuple(map(index, d)))

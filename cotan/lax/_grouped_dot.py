@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from cotan._core import dtypes
 from cotan._core.array import Array, scalar_like, typeof
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike
 from cotan.interpreters import batching
@@ -94,6 +95,18 @@ def ragged_dot_general(
     If that axis is free, each group is multiplied by its own slice of `rhs`. If it is contracted, each group gives its
     own slice of the result, along a new first axis. What lies after the last group counts as zero.
     """
+    if out_sharding is not None:
+        return with_out_sharding(
+            out_sharding,
+            ragged_dot_general,
+            lhs,
+            rhs,
+            group_sizes,
+            ragged_dot_dimension_numbers,
+            precision,
+            preferred_element_type,
+            group_offset,
+        )
     if group_offset is not None:
         raise NotImplementedError(with_user_line("group_offset is not supported. Slice `rhs` and `group_sizes`."))
     dot_numbers, ragged_axes, group_axes = ragged_dot_dimension_numbers
@@ -144,6 +157,10 @@ def ragged_dot(
     out_sharding: Any = None,
 ) -> Array:
     """Multiply consecutive groups of rows of `lhs`, whose sizes may be traced, each by its own matrix of `rhs`."""
+    if out_sharding is not None:
+        return with_out_sharding(
+            out_sharding, ragged_dot, lhs, rhs, group_sizes, precision, preferred_element_type, group_offset
+        )
     numbers = RaggedDotDimensionNumbers(_ROWS_BY_EXPERT, (0,), (0,))
     return ragged_dot_general(lhs, rhs, group_sizes, numbers, precision, preferred_element_type, group_offset)
 

@@ -1,4 +1,4 @@
-"""Collectives that are written on the others: paired sends and receives, and the ragged exchange."""
+"""Collectives that are written on the others: a product, paired sends and receives, and the ragged exchange."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +12,14 @@ from cotan._core.source import with_user_line
 from cotan._core.tree import register_pytree_node, tree_map
 from cotan._core.typing import PyTree
 from cotan.lax._builtin import Builtin
-from cotan.lax._collectives import all_gather, all_to_all, ppermute
+from cotan.lax._collectives import all_gather, all_to_all, ppermute, psum
 
-__all__ = ["precv", "psend", "ragged_all_to_all", "ragged_all_to_all_p"]
+__all__ = ["pdot", "precv", "psend", "ragged_all_to_all", "ragged_all_to_all_p"]
+
+
+def pdot(x: Any, y: Any, axis_name: Any) -> Array:
+    """The sum of `x * y` over a named axis."""
+    return psum(to_array(x) * y, axis_name)
 
 
 class _Sent:

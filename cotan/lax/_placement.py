@@ -35,7 +35,7 @@ device_put_p = DevicePut("device_put")
 
 
 class ShardingConstraint(Builtin):
-    """The identity, whose result lies as `sharding` says. That includes the mesh's explicit axes, so it also reshards."""
+    """The identity, whose result lies as `sharding` says. That includes explicit mesh axes, so it also reshards."""
 
     linear = True
     cache_types = False

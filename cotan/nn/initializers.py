@@ -9,7 +9,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_shape
-from cotan._core.sharding import check_unsplit
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape, ShapeLike
 
@@ -51,7 +51,8 @@ class Initializer(Protocol):
 
 def _initializer(draw: Any, default_dtype: DTypeLike) -> Initializer:
     def init(key: Array, shape: ShapeLike, dtype: DTypeLike = default_dtype, out_sharding: Any = None) -> Array:
-        check_unsplit(out_sharding)
+        if out_sharding is not None:
+            return with_out_sharding(out_sharding, init, key, shape, dtype)
         sizes = canonicalize_shape((shape,) if isinstance(shape, int) else shape)
         return draw(key, sizes, dtypes.checked(float if dtype is None else dtype))
 

@@ -6,6 +6,7 @@ from typing import Any
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core.array import Array
+from cotan._core.sharding import with_out_sharding
 from cotan._core.typing import ArrayLike
 from cotan.numpy import _indexing
 
@@ -24,7 +25,8 @@ def _method(name: str, apply: Callable[..., Array], doc: str) -> Callable[..., A
         wrap_negative_indices: bool = True,
     ) -> Array:
         hints = indices_are_sorted, unique_indices
-        return apply(name, self.array, self.index, values, mode, wrap_negative_indices, *hints)
+        args = name, self.array, self.index, values, mode, wrap_negative_indices, *hints
+        return apply(*args) if out_sharding is None else with_out_sharding(out_sharding, apply, *args)
 
     method.__name__, method.__qualname__, method.__doc__ = name, f"IndexedArray.{name}", doc
     return method
@@ -64,7 +66,8 @@ class IndexedArray:
     ) -> Array:
         """`x[index]`, with a say in what happens out of bounds."""
         hints = indices_are_sorted, unique_indices
-        return _indexing.get(self.array, self.index, mode, fill_value, wrap_negative_indices, *hints)
+        args = self.array, self.index, mode, fill_value, wrap_negative_indices, *hints
+        return _indexing.get(*args) if out_sharding is None else with_out_sharding(out_sharding, _indexing.get, *args)
 
     set = _method("set", _indexing.update, "The array after `x[index] = values`.")
     add = _method("add", _indexing.update, "The array after `x[index] += values`.")

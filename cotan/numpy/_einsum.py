@@ -8,6 +8,7 @@ from typing import Any
 from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import DType, DTypeLike, Shape
 from cotan.lax._typed import cast, counting, zero_unless
@@ -175,6 +176,18 @@ def einsum(
 
     For three or more operands, `optimize` is a path or the name of one of opt_einsum's strategies for finding one.
     """
+    if out_sharding is not None:
+        return with_out_sharding(
+            out_sharding,
+            einsum,
+            subscripts,
+            *operands,
+            out=out,
+            optimize=optimize,
+            precision=precision,
+            preferred_element_type=preferred_element_type,
+            _dot_general=_dot_general,
+        )
     reject_out("einsum", out)
     if not isinstance(subscripts, str):
         subscripts, operands = _from_lists((subscripts, *operands))

@@ -12,6 +12,7 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
@@ -53,6 +54,8 @@ def bincount(
 
     Under `jit` give the `length` of the result; larger values are then left out.
     """
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, bincount, x, weights, minlength, length=length)
     values = as_array("bincount", x)
     if values.aval.kind not in "biu":
         raise TypeError(with_user_line(f"bincount needs integers, got dtype {values.dtype}."))

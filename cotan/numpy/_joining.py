@@ -11,6 +11,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, to_array
 from cotan._core.avals import canonicalize_axis
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, DTypeLike
@@ -209,6 +210,8 @@ def repeat(
     out_sharding: Any = None,
 ) -> Array:
     """Repeat each element along `axis`. Traced `repeats` need `total_repeat_length`, the length to give."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, repeat, a, repeats, axis, total_repeat_length=total_repeat_length)
     x = as_array("repeat", a)
     x, axis = (ravel(x), 0) if axis is None else (x, canonicalize_axis(static_int(axis, "axis of jnp.repeat"), x.ndim))
     length, counts = x.shape[axis], as_array("repeat", repeats)

@@ -129,7 +129,7 @@ class _Methods:
 
     def reshape(self: Any, *args: Any, order: str = "C", out_sharding: Any = None) -> Array:
         """The same elements in a new shape, given as one sequence or as separate sizes."""
-        return _axes.reshape(self, args[0] if len(args) == 1 else args, order)
+        return _axes.reshape(self, args[0] if len(args) == 1 else args, order, out_sharding=out_sharding)
 
     def transpose(self: Any, *args: Any) -> Array:
         """The array with its axes in a new order, given as one sequence or separately; by default reversed."""

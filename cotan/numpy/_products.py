@@ -9,6 +9,7 @@ from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike
 from cotan.interpreters.batching import moveaxis
@@ -75,6 +76,10 @@ def matmul(
     out_sharding: Any = None,
 ) -> Array:
     """The matrix product, `a @ b`. Leading axes broadcast; a vector is a row on the left, a column on the right."""
+    if out_sharding is not None:
+        return with_out_sharding(
+            out_sharding, matmul, a, b, precision=precision, preferred_element_type=preferred_element_type
+        )
     x, y, dtype, weak = _factors("matmul", a, b, preferred_element_type)
     left, right = x.aval.shape, y.aval.shape
     if not left or not right:
@@ -99,6 +104,10 @@ def dot(
     out_sharding: Any = None,
 ) -> Array:
     """Sum products over the last axis of `a` and the last but one (or only) axis of `b`. A scalar just multiplies."""
+    if out_sharding is not None:
+        return with_out_sharding(
+            out_sharding, dot, a, b, precision=precision, preferred_element_type=preferred_element_type
+        )
     x, y, dtype, weak = _factors("dot", a, b, preferred_element_type)
     left, right = x.aval.ndim, y.aval.ndim
     return _product(x, y, dtype, weak, ((left - 1,), (max(right - 2, 0),)) if left and right else _NO_AXES, precision)
@@ -131,6 +140,10 @@ def tensordot(
     out_sharding: Any = None,
 ) -> Array:
     """Sum products over a pair of lists of axes, or over the last `axes` axes of `a` and the first of `b`."""
+    if out_sharding is not None:
+        return with_out_sharding(
+            out_sharding, tensordot, a, b, axes, precision=precision, preferred_element_type=preferred_element_type
+        )
     x, y, dtype, weak = _factors("tensordot", a, b, preferred_element_type)
     pair: list[Any]
     if isinstance(axes, (int, np.integer)):

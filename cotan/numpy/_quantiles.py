@@ -6,6 +6,7 @@ from typing import Any
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core.array import Array
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
 from cotan.lax._call import composite
@@ -141,6 +142,10 @@ def percentile(
     out_sharding: Any = None,
 ) -> Array:
     """`quantile`, with `q` out of 100."""
+    if out_sharding is not None:
+        return with_out_sharding(
+            out_sharding, percentile, a, q, axis, out, overwrite_input, method, keepdims, weights=weights
+        )
     return _quantile("percentile", a, q, axis, out, overwrite_input, method, keepdims, weights)
 
 

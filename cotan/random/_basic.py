@@ -10,7 +10,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, scalar, scalar_like, to_array
 from cotan._core.avals import ShapedArray
-from cotan._core.sharding import check_unsplit
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape, ShapeLike
 from cotan.lax._convert import convert
@@ -27,7 +27,8 @@ def _bits(key: Array, *, width: int, shape: Shape) -> Array:
 
 def bits(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, out_sharding: Any = None) -> Array:
     """Unsigned integers in which every bit is random."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, bits, key, shape, dtype)
     dtype = dtype_of_kind("bits", dtype, "u")
     if dtype not in UNSIGNED.values():
         raise TypeError(with_user_line(f"bits needs a dtype of 8, 16, 32 or 64 bits, got {dtype}."))
@@ -69,7 +70,8 @@ def uniform(
     out_sharding: Any = None,
 ) -> Array:
     """Floats spread evenly over [minval, maxval)."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, uniform, key, shape, dtype, minval, maxval)
     key, shape, dtype = one_key("uniform", key), as_shape(shape), dtype_of_kind("uniform", dtype, "f")
     if type(minval) is type(maxval) is float and (minval, maxval) == (0, 1):
         return _uniform(key, shape=shape, dtype=dtype)
@@ -88,7 +90,8 @@ def _normal(key: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def normal(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, out_sharding: Any = None) -> Array:
     """Normal samples with mean 0 and variance 1, real or complex."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, normal, key, shape, dtype)
     return _normal(one_key("normal", key), shape=as_shape(shape), dtype=dtype_of_kind("normal", dtype, "fc"))
 
 
@@ -112,7 +115,8 @@ def truncated_normal(
     out_sharding: Any = None,
 ) -> Array:
     """Standard normal samples, given that they lie strictly between `lower` and `upper`."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, truncated_normal, key, lower, upper, shape, dtype)
     name = "truncated_normal"
     shape, lower, upper = parameters(name, shape, dtype_of_kind(name, dtype, "f"), lower, upper)
     return _truncated_normal(one_key(name, key), lower, upper, shape=shape)
@@ -159,7 +163,8 @@ def randint(
     out_sharding: Any = None,
 ) -> Array:
     """Integers spread evenly over [minval, maxval)."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, randint, key, shape, minval, maxval, dtype)
     dtype = dtypes.checked(int if dtype is None else dtype)
     if not dtypes.is_integer(dtype):
         raise TypeError(with_user_line(f"randint only accepts integer dtypes, got {dtype}."))
@@ -182,7 +187,8 @@ def bernoulli(
     key: ArrayLike, p: ArrayLike = 0.5, shape: ShapeLike | None = None, mode: str = "low", *, out_sharding: Any = None
 ) -> Array:
     """Booleans that are true with probability `p`. Mode 'high' spends twice the bits, for a very small `p`."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, bernoulli, key, p, shape, mode)
     if mode not in ("low", "high"):
         raise ValueError(with_user_line(f"got mode={mode!r}, expected 'high' or 'low'."))
     p = p if isinstance(p, Array) else jnp.asarray(p)

@@ -11,7 +11,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, to_array
 from cotan._core.avals import canonicalize_axis
-from cotan._core.sharding import check_unsplit
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, Shape, ShapeLike
@@ -33,7 +33,8 @@ def categorical(
     out_sharding: Any = None,
 ) -> Array:
     """Indices along `axis`, drawn with the probabilities `softmax(logits)`. `mode` is that of `gumbel`."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, categorical, key, logits, axis, shape, replace, mode)
     key, sizes = one_key("categorical", key), shape_of("categorical", logits)
     if not -len(sizes) <= axis < len(sizes):
         raise IndexError(with_user_line(f"axis {axis} is out of bounds for logits of shape {sizes}."))
@@ -63,7 +64,8 @@ def permutation(
     key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool = False, *, out_sharding: Any = None
 ) -> Array:
     """`x` shuffled along `axis`, or `arange(x)` for an integer. With `independent`, each lane has its own order."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, permutation, key, x, axis, independent)
     key, sizes = one_key("permutation", key), shape_of("permutation", x)
     axis = canonicalize_axis(axis, len(sizes) or 1)
     if not sizes:
