@@ -44,14 +44,18 @@ def _argument_name(in_tree: PyTreeDef, position: int) -> str:
     return ("args" if path.startswith("[0]") else "kwargs") + path[3:]
 
 
+def _described(x: Any) -> Any:
+    return getattr(x, "aval", x) if batching.is_vmappable(x) else typeof(x)
+
+
 def _mapped_size(leaves: Sequence[Any], specs: Sequence[Any], in_tree: PyTreeDef, axis_size: Any) -> Any:
     """The one size that all the mapped axes have."""
     sizes: dict[int, int] = {}
     for position, (x, axis) in enumerate(zip(leaves, specs)):
         if type(x) is batching.Jumble:
             sizes[position] = x.aval.length
-        elif type(axis) is int and not batching.is_vmappable(x):
-            shape = typeof(x).shape
+        elif type(axis) is int and (not batching.is_vmappable(x) or hasattr(x, "shape")):
+            shape = x.shape if batching.is_vmappable(x) else typeof(x).shape
             if not -len(shape) <= axis < len(shape):
                 raise ValueError(
                     with_user_line(
@@ -68,7 +72,7 @@ def _mapped_size(leaves: Sequence[Any], specs: Sequence[Any], in_tree: PyTreeDef
             position = next(position for position, found in sizes.items() if found == size)
             lines.append(
                 f"  * {count} of size {size}, such as axis {specs[position]} of {_argument_name(in_tree, position)}, "
-                f"which is {getattr(leaves[position], 'aval', None) or typeof(leaves[position])}"
+                f"which is {_described(leaves[position])}"
             )
         raise ValueError(
             with_user_line("vmap got inconsistent sizes for array axes to be mapped:\n" + "\n".join(lines))
