@@ -168,7 +168,7 @@ class Pullback(_Derivative):
 
     def with_refs(self, *targets: Any) -> Callable[[Any], Any]:
         """This function, told for each input to add its cotangent to a Ref, or `ad.GradValue()` or `ad.DontWant()`."""
-        from cotan.ad import delivering  # which is written on Refs
+        from cotan.ad import delivering  # few programs need it
 
         return delivering(self, self.structure.in_tree, [var.aval for var in self.structure.jaxpr.invars], targets)
 

@@ -57,10 +57,10 @@ class Scan(Builtin):
     cache_types = False
 
     def bind(self, *args: Any, **params: Any) -> Any:
-        groups = split_list(args, params["num_consts"], params["num_carry"])
-        if not _must_discharge(params["jaxpr"], *groups):
+        consts, carry, xs = split_list(args, params["num_consts"], params["num_carry"])
+        if not _must_discharge(params["jaxpr"], consts, carry, xs):
             return super().bind(*args, **params)
-        return bind_scan(params["jaxpr"], *groups, params["length"], params["reverse"], params["unroll"])
+        return bind_scan(params["jaxpr"], consts, carry, xs, params["length"], params["reverse"], params["unroll"])
 
     def abstract(
         self, *avals: Any, jaxpr: ClosedJaxpr, length: int, num_consts: int, num_carry: int, **params: Any
