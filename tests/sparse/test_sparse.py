@@ -63,6 +63,21 @@ def test_sparsify_agrees_with_dense_arrays(name, n_batch, n_dense):
         close(cotan.jit(function)(*args), expected)
 
 
+@pytest.mark.parametrize("name", ["nonlinear", "multiply", "gather", "dot", "sparse dot", "convolve"])
+def test_gradients_agree_with_dense_arrays_at_the_entries(name):
+    def loss(convert, x):
+        return sparse.todense(sparse.sparsify(FUNCTIONS[name])(convert(x), convert(OTHER)) ** 2).sum()
+
+    expected = cotan.grad(loss, 1)(jnp.asarray, CUBE) * (CUBE != 0)
+    close(cotan.grad(loss, 1)(lambda x: BCOO.fromdense(x, nse=40), CUBE), expected, 1e-3)
+
+
+@pytest.mark.parametrize("dense", [CUBE != 0, (4 * CUBE).astype("int8"), CUBE * 1j, CUBE * 0, CUBE[:, :, :0]])
+def test_other_dtypes_and_empty_arrays(dense):
+    for function in (lambda x: x[0] @ x[1].T, lambda x: x[0] @ dense[1].T, lambda x: x.sum(0), lambda x: x.ravel()):
+        close(sparse.sparsify(function)(BCOO.fromdense(dense, index_dtype="uint8")), function(jnp.asarray(dense)))
+
+
 @pytest.mark.parametrize("name", ["BCOO", "BCSR", "COO", "CSR", "CSC"])
 def test_formats_match_jax_and_transform(name):
     kind = getattr(sparse, name)

@@ -187,7 +187,8 @@ def check_buffers(data: Any, indices: Any, shape: Shape) -> None:
 def from_columns(data: Array, given: Sequence[Array], grid: Shape, shape: Shape, index_dtype: DType) -> Entries:
     """Entries from a user's indices: negative ones count from the end, and those out of range mark padding."""
     n_batch = len(grid) - 1
-    valid, columns = jnp.ones(grid, bool), []
+    valid = jnp.ones(grid, bool)
+    columns: list[Array] = []
     for column, size in zip(given, shape[n_batch:]):
         signed = column.dtype.kind == "i"
         dtype = dtypes.int64 if column.dtype.itemsize == 8 else fitting(dtypes.int32, size)

@@ -64,7 +64,7 @@ class SparseTrace(Trace):
         if rule is None:
             refuse(
                 NotImplementedError,
-                f"sparse rule for {primitive} is not implemented; its result may be dense. Call `sparse.todense` first.",
+                f"sparse rule for {primitive} is not implemented; its result may be dense. Use `sparse.todense`.",
             )
         primitive.infer(list(map(typeof, args)), params)
         with set_current_trace(self.parent_trace):
@@ -173,7 +173,7 @@ def bcoo_conv_general_dilated(
     preferred_element_type: Any = None,
     out_sharding: Any = None,
 ) -> Any:
-    """`lax.conv_general_dilated` where either operand may be sparse. The result has an entry for each pair of theirs."""
+    """`lax.conv_general_dilated` where either operand may be sparse. The result has room for each pair of entries."""
     geometry = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
     options = feature_group_count, batch_group_count, precision, preferred_element_type
     return sparsify(lambda x, kernel: lax.conv_general_dilated(x, kernel, *geometry, *options))(lhs, rhs)
