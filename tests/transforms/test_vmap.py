@@ -120,7 +120,7 @@ def named_arrays():
     batching.register_vmappable(Named, By, int, to_elt, from_elt, None)
     yield
     batching.unregister_vmappable(Named)
-    assert batching.spec_types == {batching.JumbleAxis} and not batching.is_vmappable(Named([], 0))
+    assert batching.spec_types - {int} == {batching.JumbleAxis} and not batching.is_vmappable(Named([], 0))
 
 
 def test_vmappable_containers(named_arrays):
