@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from cotan._core.config import Option, settings
 
@@ -21,6 +21,12 @@ class _Job:
 job = _Job()
 
 
+class Memory(NamedTuple):
+    """One of a device's memories. A CPU has only one."""
+
+    kind: str
+
+
 class Device:
     """One place where arrays are held and programs run. Get them from `cotan.devices()`."""
 
@@ -35,6 +41,14 @@ class Device:
         return self.id if job.processes > 1 else 0
 
     host_id = task_id = process_index
+
+    def default_memory(self) -> Memory:
+        """The memory that the device's arrays are in."""
+        return Memory("device")
+
+    def addressable_memories(self) -> list[Memory]:
+        """The memories that the device can read."""
+        return [self.default_memory()]
 
     def memory_stats(self) -> dict[str, int] | None:
         """Figures on the device's own allocator, or None for a CPU, which has none."""

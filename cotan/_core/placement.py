@@ -71,7 +71,7 @@ def device_get(x: PyTree) -> PyTree:
 def _put(x: Any, place: Any, may_alias: bool | None) -> Any:
     if isinstance(place, Space):
         place = None
-    if isinstance(place, PartitionSpec):
+    if isinstance(place, PartitionSpec) or hasattr(place, "layout"):
         place = as_named(place, "device_put")
     if isinstance(place, NamedSharding) and not place.mesh.empty:
         return hooks.put_on_mesh(x, place)

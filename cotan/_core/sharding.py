@@ -153,6 +153,15 @@ class Sharding:
         """The devices that belong to this process."""
         return {device for device in self.device_set if device.process_index == process_index()}
 
+    # Checkpoint libraries read these two.
+    @property
+    def _device_assignment(self) -> tuple[Device, ...]:
+        return tuple(self.device_set)
+
+    @property
+    def _addressable_device_assignment(self) -> tuple[Device, ...]:
+        return tuple(device for device in self._device_assignment if device.process_index == process_index())
+
     @property
     def is_fully_addressable(self) -> bool:
         return self.addressable_devices == self.device_set
@@ -197,14 +206,15 @@ class NamedSharding(Sharding):
     def _key(self) -> tuple[Any, ...]:
         return self.mesh, self.spec, self.memory_kind
 
-    def _devices(self) -> tuple[Device, ...]:
+    @property
+    def _device_assignment(self) -> tuple[Device, ...]:
         if not hasattr(self.mesh, "devices"):
             raise ValueError(with_user_line(f"{self.mesh} has no devices. Use a Mesh, or put one in force."))
         return self.mesh.flat_devices
 
     @property
     def device_set(self) -> set[Device]:
-        return set(self._devices())
+        return set(self._device_assignment)
 
     @property
     def num_devices(self) -> int:
@@ -228,7 +238,7 @@ class NamedSharding(Sharding):
 
     def devices_indices_map(self, global_shape: Shape) -> dict[Device, Index]:
         """The slices of an array that each device holds."""
-        return dict(zip(self._devices(), _indices(self, tuple(global_shape))))
+        return dict(zip(self._device_assignment, _indices(self, tuple(global_shape))))
 
     def update(self, **changes: Any) -> "NamedSharding":
         """A copy with the given fields replaced."""
@@ -324,6 +334,8 @@ def as_named(sharding: Any, needed_by: str) -> Any:
     """A sharding for a bare `PartitionSpec`, on the mesh in force. Any other `Sharding` is given back."""
     from cotan._core.mesh import mesh_in_force
 
+    if hasattr(sharding, "layout"):  # a sharding paired with an order of elements, which here is always row-major
+        sharding = sharding.sharding
     if isinstance(sharding, PartitionSpec):
         return NamedSharding(mesh_in_force(needed_by), sharding)
     if not isinstance(sharding, Sharding):

@@ -157,6 +157,10 @@ def _explicit(primitive: Primitive, avals: Sequence[Any], params: Params, result
         for label, entry in zip(labels, aval.sharding.spec):
             if label is not None and entry is not None:
                 splits.setdefault(label, []).append(entry)
+    if primitive.name == "gather" and any(
+        x and not label for x, label in zip(avals[0].sharding.spec, found.operands[0])
+    ):
+        refuse("an indexed axis is split. Use `.at[...].get(out_sharding=)` to say how the result should be.")
     for label, entries in splits.items():
         if len(set(entries)) > 1:
             refuse(f"they have incompatible shardings, as one axis is split over both {entries[0]} and {entries[1]}.")

@@ -238,7 +238,7 @@ def xmap(
     donate_argnums: int | Sequence[int] = (),
     backend: str | None = None,
 ) -> Callable[..., Any]:
-    """Compile `fun`, with some axes of its arguments turned into named ones, and names turned back into axes at its end.
+    """Compile `fun`, with some axes of its arguments turned into names, and names turned back into its results' axes.
 
     A spec is `{position: name}`, or a list of names for the leading axes that ends in `...` if there are more.
     `axis_sizes` has the sizes that no argument gives. `axis_resources` spreads a name over axes of the mesh in force,

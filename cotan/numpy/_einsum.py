@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,6 +58,17 @@ def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[Labels], La
     if len(set(output)) != len(output) or not set(output) <= set(sizes):
         raise _invalid(f"each label in the output of '{subscripts}' must occur there once, and also in an input.")
     return terms, output, sizes
+
+
+def _without_names(subscripts: str) -> tuple[str, tuple[str, ...]]:
+    """Subscripts without their named axes, which are letters in braces, and the names that the output lacks."""
+    braces = r"\{([^{}]*)\}"
+    given, arrow, wanted = subscripts.partition("->")
+    used, kept = (set(re.findall(r"\w", "".join(re.findall(braces, side)))) for side in (given, wanted))
+    plain = re.sub(braces, "", subscripts)
+    if not arrow or not kept <= used or "{" in plain:
+        raise _invalid(f"'{subscripts}' needs closed braces, and an output whose named axes all come from an input.")
+    return plain, tuple(sorted(used - kept))
 
 
 def _from_lists(args: Sequence[Any]) -> tuple[str, Sequence[Any]]:
@@ -175,6 +187,7 @@ def einsum(
     """Sum products of the operands as the subscripts say, such as `"bij,bjk->bik"`.
 
     For three or more operands, `optimize` is a path or the name of one of opt_einsum's strategies for finding one.
+    Letters in braces are named axes, as in `"i{k},{k}->i"`.
     """
     if out_sharding is not None:
         return with_out_sharding(
@@ -191,6 +204,10 @@ def einsum(
     reject_out("einsum", out)
     if not isinstance(subscripts, str):
         subscripts, operands = _from_lists((subscripts, *operands))
+    if "{" in subscripts:
+        subscripts, summed = _without_names(subscripts)
+        options = {"optimize": optimize, "precision": precision, "preferred_element_type": preferred_element_type}
+        return lax.psum(einsum(subscripts, *operands, **options), summed)
     arrays = as_arrays("einsum", *operands)
     shapes = tuple(x.shape for x in arrays)
     terms, output, _ = _parse(subscripts, shapes)

@@ -11,7 +11,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
 from cotan._core.source import with_user_line
-from cotan._core.trace import concrete_or_error
+from cotan._core.trace import concrete_or_error, state
 from cotan._core.typing import ArrayLike, DType, DTypeLike
 from cotan.numpy import _arithmetic
 from cotan.numpy._logic import truth
@@ -42,8 +42,18 @@ def reduced_axes(name: str, axis: Axis, ndim: int) -> Axes:
     return axes
 
 
+class _AfterNames(tuple):
+    """Axes of an array whose axis 0 stands for named axes."""
+
+
+def _has_names(axis: Any) -> bool:
+    return type(axis) is str or (type(axis) is tuple and str in map(type, axis))
+
+
 def keep_axes(x: Array, axes: Axes, keepdims: Any = True) -> Array:
     """Put back reduced axes, with size 1."""
+    if type(axes) is _AfterNames:
+        axes = tuple(axis - 1 for axis in axes[1:])
     return lax.expand_dims(x, axes) if keepdims and axes else x
 
 
@@ -62,6 +72,11 @@ def operands(name: str, a: ArrayLike, axis: Axis, out: None, where: ArrayLike) -
     """Check what every reduction takes. A mask comes back with the shape of the array."""
     if out is not None:
         reject_out(name, out)
+    if state.axes and _has_names(axis):
+        given: Any = (axis,) if isinstance(axis, str) else axis
+        a, axes, where = operands(name, a, tuple(x for x in given if type(x) is not str), None, where)
+        a, where = lax.all_gather((a, where), tuple(x for x in given if type(x) is str), to="invarying")
+        return a, _AfterNames((0, *[position + 1 for position in axes])), where
     a = as_array(name, a)
     axes = reduced_axes(name, axis, a.aval.ndim)
     if where is not None:

@@ -53,6 +53,8 @@ def test_ambiguous_results_are_errors(wrap):
         wrap(lambda x: x + reshard(x, P("b")))(x)
     with pytest.raises(TypeError, match="ambiguous.*out_sharding"):
         wrap(lambda x: x.T @ x)(x)
+    with pytest.raises(TypeError, match="indexed axis is split"):
+        wrap(lambda x: x[jnp.array([0, 3])])(x)
     with pytest.raises(ValueError, match="Auto axes"):
         wrap(lambda x: lax.with_sharding_constraint(x, P("b")))(x)
 

@@ -72,3 +72,17 @@ def test_specs_named_shapes_and_nesting():
 def test_errors(function, error, message):
     with GRID, pytest.raises(error, match=message):
         function(X)
+
+
+@pytest.mark.parametrize("name", ["sum", "prod", "max", "min", "mean", "var", "any", "count_nonzero"])
+def test_reductions_take_names(name):
+    reduce, expected, x = getattr(jnp, name), getattr(np, name), numbers(4, 3, 2)
+    f = lambda x: (reduce(x, "i"), reduce(x, ("i", 1), keepdims=True))
+    with GRID:
+        found = xmap(f, ["i", ...], [...], axis_resources={"i": "a"})(x)
+    assert_trees_close(found, (expected(x, 0), expected(x, (0, 2))[:, None]))
+
+
+def test_einsum_takes_names():
+    f = xmap(lambda x, w: jnp.einsum("i{k},{k,j}->i{j}", x, w), ({1: "k"}, ["k", "j"]), {1: "j"})
+    assert_trees_close(f(X, W), X @ W)
