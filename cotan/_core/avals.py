@@ -183,7 +183,13 @@ def same_type(a: Any, b: Any) -> bool:
 
 def mapped_aval(size: int, axis: int | None, aval: Any) -> Any:
     """The type of one slice along `axis`."""
-    return aval if axis is None else aval.update(shape=aval.shape[:axis] + aval.shape[axis + 1 :])
+    if axis is None:
+        return aval
+    shape = aval.shape[:axis] + aval.shape[axis + 1 :]
+    if (sharding := getattr(aval, "_sharding", None)) is None:
+        return aval.update(shape=shape)
+    spec = sharding.spec[:axis] + sharding.spec[axis + 1 :]
+    return aval.update(shape=shape, sharding=sharding.update(spec=spec) if any(spec) else None)
 
 
 def unmapped_aval(size: int, axis: int | None, aval: Any, explicit_mesh_axis: Any = None) -> Any:

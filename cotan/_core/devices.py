@@ -3,9 +3,12 @@
 import functools
 import os
 import re
+import warnings
 from typing import Any, NamedTuple
 
 from cotan._core.config import Option, settings
+
+_COUNT_FLAG = r"--xla_force_host_platform_device_count=(\d+)"
 
 platforms = Option("jax_platforms", None, "The platforms that may be used, separated by commas.")
 platform_name = Option("jax_platform_name", "", "The platform to use, if `jax_platforms` names none.")
@@ -73,10 +76,12 @@ def _cpu_device(number: int) -> Device:
 def _cpu_devices() -> tuple[Device, ...]:
     if job.processes > 1:
         return tuple(map(_cpu_device, range(job.processes)))
-    # Libraries set XLA_FLAGS after the import, so the count is read at the first use of a device.
-    count = settings.jax_num_cpu_devices
+    # Libraries set XLA_FLAGS after the import, so they are read at the first use of a device.
+    flags, count = os.environ.get("XLA_FLAGS", ""), settings.jax_num_cpu_devices
+    if ignored := re.sub(_COUNT_FLAG, "", flags).split():
+        warnings.warn(f"Cotan does not use XLA, and ignores these XLA_FLAGS: {' '.join(ignored)}", stacklevel=3)
     if count < 0:
-        asked = re.findall(r"--xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+        asked = re.findall(_COUNT_FLAG, flags)
         count = int(asked[-1]) if asked else 1
     return tuple(map(_cpu_device, range(max(count, 1))))
 

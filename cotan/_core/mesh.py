@@ -12,18 +12,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from cotan._core import hooks
-from cotan._core.config import Option, settings
+from cotan._core.config import settings
 from cotan._core.devices import Device, process_index
 from cotan._core.devices import devices as all_devices
-from cotan._core.sharding import abstract_mesh_in_force
+from cotan._core.sharding import abstract_mesh_in_force, mesh_entered, mesh_set
 from cotan._core.source import with_user_line
 from cotan._core.trace import eval_trace, state
-
-_concrete_mesh = Option("cotan_mesh", None, "The mesh that `set_mesh` has set.", traced=True)
-_entered_mesh = Option("cotan_entered_mesh", None, "The mesh of the innermost `with mesh:`.", traced=True)
-remove_size_one_mesh_axis_from_type = Option(
-    "jax_remove_size_one_mesh_axis_from_type", False, "Leave mesh axes of size 1 out of types.", traced=True
-)
 
 
 class AxisType(enum.Enum):
@@ -171,7 +165,7 @@ class Mesh(_Axes, contextlib.ContextDecorator):
         return Mesh(devices, axis_names or self.axis_names, axis_types or self.axis_types)
 
     def __enter__(self) -> Self:
-        context = _entered_mesh(self)
+        context = mesh_entered(self)
         context.__enter__()
         vars(state).setdefault("entered_meshes", []).append(context)
         return self
@@ -269,7 +263,7 @@ class set_mesh:
         self._set(*((None, None) if mesh is None or mesh.empty else (mesh, mesh.abstract_mesh)))
 
     def _set(self, concrete: Any, abstract: Any) -> None:
-        _concrete_mesh._set_for_thread(concrete)
+        mesh_set._set_for_thread(concrete)
         abstract_mesh_in_force._set_for_thread(abstract)
 
     def __enter__(self) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from cotan._core import hooks
 from cotan._core.array import ArrayImpl, to_array
+from cotan._core.config import settings
 from cotan._core.devices import Device, current_device, devices
 from cotan._core.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding, as_named
 from cotan._core.source import with_user_line
@@ -111,8 +112,11 @@ class _Placement:
 
     @property
     def sharding(self: Any) -> Any:
-        """How the array is laid out over devices."""
-        return getattr(self, "_sharding", None) or SingleDeviceSharding(current_device())
+        """How the array is laid out over devices. One that was not put anywhere is whole on the mesh in force."""
+        if (sharding := getattr(self, "_sharding", None)) is not None:
+            return sharding
+        mesh = settings.cotan_mesh
+        return SingleDeviceSharding(current_device()) if mesh is None else NamedSharding(mesh, PartitionSpec())
 
     @property
     def committed(self: Any) -> bool:
@@ -122,14 +126,13 @@ class _Placement:
     @property
     def device(self: Any) -> Device:
         """The device that holds the array."""
-        return self.sharding._device
+        return self._sharding._device if self.committed else current_device()
 
     @property
     def addressable_shards(self: Any) -> list[Shard]:
         """The parts of the array, one for each device."""
-        return [
-            Shard(device, index, 0, self) for device, index in self.sharding.devices_indices_map(self.shape).items()
-        ]
+        indices = self.sharding.addressable_devices_indices_map(self.shape)
+        return [Shard(device, index, replica, self) for replica, (device, index) in enumerate(indices.items())]
 
     global_shards = addressable_shards
 

@@ -14,6 +14,12 @@ from cotan._core.typing import Shape
 
 Index = tuple[slice, ...]
 
+# These are made at import: a traced option that appeared later would make every jitted function trace again.
+mesh_set = Option("cotan_mesh", None, "The mesh that `set_mesh` has set.", traced=True)
+mesh_entered = Option("cotan_entered_mesh", None, "The mesh of the innermost `with mesh:`.", traced=True)
+remove_size_one_mesh_axis_from_type = Option(
+    "jax_remove_size_one_mesh_axis_from_type", False, "Leave mesh axes of size 1 out of types.", traced=True
+)
 abstract_mesh_in_force = Option("cotan_abstract_mesh", None, "The axes of the mesh in force.", traced=True)
 checked_axes = Option("cotan_checked_axes", frozenset(), "The manual axes whose variation types track.", traced=True)
 ambiguity_allowed = Option(
@@ -302,9 +308,14 @@ def make_single_device_sharding(device: Device, *, memory_kind: str | None = Non
 
 def unsharded(ndim: int) -> NamedSharding:
     """The sharding of an abstract value that is split over no explicit axis."""
-    from cotan._core.mesh import get_abstract_mesh
+    return _unsharded(settings.cotan_abstract_mesh, ndim)
 
-    return NamedSharding(get_abstract_mesh(), PartitionSpec(*[None] * ndim))
+
+@functools.lru_cache(256)
+def _unsharded(mesh: Any, ndim: int) -> NamedSharding:
+    from cotan._core.mesh import empty_mesh
+
+    return NamedSharding(mesh or empty_mesh, PartitionSpec(*[None] * ndim))
 
 
 def typed(aval: Any, sharding: NamedSharding | None) -> Any:
@@ -352,8 +363,10 @@ def with_out_sharding(out_sharding: Any, function: Callable[..., Any], /, *args:
         mesh = getattr(out_sharding, "mesh", settings.cotan_abstract_mesh)
         if mesh is None or mesh.empty:
             return function(*args, **kwargs)
+    sharding = as_named(out_sharding, "out_sharding")
     with ambiguity_allowed(True):
-        return hooks.put_on_mesh(function(*args, **kwargs), as_named(out_sharding, "out_sharding"))
+        result = function(*args, **kwargs)
+    return hooks.put_on_mesh(result, sharding.update(spec=padded(sharding.spec, result.ndim)))
 
 
 def check_unsplit(out_sharding: Any) -> None:

@@ -92,7 +92,11 @@ def _call(name: str, x: Any, result: Any, *arguments: Any) -> Any:
         )
     function = ctypes.cast(getattr(ctypes.CDLL(MPI.__file__), f"MPI_{name}"), ctypes.c_void_p).value
     slot = next(n for n, argument in enumerate(arguments, 1) if argument is _RECEIVE)
-    values = [function, slot, *[0 if each is _RECEIVE else getattr(each, "handle", each) for each in arguments]]
+    values: list[Any] = [
+        function,
+        slot,
+        *[0 if each is _RECEIVE else getattr(each, "handle", each) for each in arguments],
+    ]
     words = np.array([value % 2**64 for value in values] + [0] * (_ARGUMENTS + 1 - len(values)), np.uint64)
     table = ArrayImpl(ShapedArray(words.shape, words.dtype), words)
     return _ordered_call_p.bind(table, x, hooks.zeros(result), function=Foreign(__name__, "invoke"), written=(2,))[0]

@@ -19,8 +19,8 @@ def relation_of(eqn: JaxprEqn) -> Relation:
 class _Link(NamedTuple):
     """Variables with labelled axes. `manual` holds grid axes that a `shard_map` takes over across the link."""
 
-    sources: list[tuple[Any, Labels]]
-    targets: list[tuple[Any, Labels]]
+    sources: Sequence[tuple[Any, Labels]]
+    targets: Sequence[tuple[Any, Labels]]
     manual: frozenset[int] = frozenset()
 
 
@@ -108,7 +108,7 @@ class Propagation:
                 self._fixed[outer] = {axis for axis, axes in enumerate(self._layouts[outer]) if axes}
                 self._same([inner], [outer], inside)
 
-    def _spread(self, link: _Link, receivers: list[tuple[Any, Labels]]) -> bool:
+    def _spread(self, link: _Link, receivers: Sequence[tuple[Any, Labels]]) -> bool:
         """Split the receivers' axes further, as axes with the same labels are split. Earlier axes have priority."""
         offers: dict[Hashable, list[Axes]] = {}
         for atom, labels in (*link.targets, *link.sources):

@@ -5,7 +5,6 @@ applying the primitive to its own. An axis labelled None must be whole. A label 
 """
 
 import itertools
-import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -186,7 +185,7 @@ def _reshape(operands: Sequence[Shape], results: Sequence[Shape], *, dimensions:
     # Two axes with equally many elements before them are cut at the same places of the flat array.
     def preceding(shape: Shape, order: Sequence[int]) -> dict[int, int]:
         counts = itertools.accumulate([shape[axis] for axis in order], int.__mul__, initial=1)
-        return {axis: count for axis, count in zip(order, counts) if shape[axis] > 1 and math.prod(shape)}
+        return {axis: count for axis, count in zip(order, counts) if shape[axis] > 1 and 0 not in shape}
 
     (old,), (new,) = operands, results
     before, after = preceding(old, dimensions or range(len(old))), preceding(new, range(len(new)))

@@ -15,6 +15,8 @@ from cotan.lax._state import takes_refs
 
 class _OnMesh:
     _staged: Any
+    _program: Any
+    _donated: tuple[int, ...]
     in_tree: Any
     out_tree: Any
 
@@ -113,7 +115,9 @@ class MeshTraced(Traced):
 def traced_on_mesh(parts: Sequence[Any], leaves: Sequence[Any]) -> MeshTraced | None:
     """The first stage of a function that involves a mesh, or None for one that does not."""
     staged = parts[2]
-    found = [getattr(x, "sharding", None) for x in (*staged.captured, *leaves)]
+    found = [
+        getattr(x, "sharding", None) if getattr(x, "committed", True) else None for x in (*staged.captured, *leaves)
+    ]
     given = [x if isinstance(x, NamedSharding) and not x.mesh.empty else None for x in found]
     if takes_refs(staged.jaxpr) or not (any(given) or meshes_of(staged.jaxpr)):
         return None

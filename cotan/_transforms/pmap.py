@@ -12,9 +12,8 @@ from cotan._core.config import settings
 from cotan._core.mesh import Mesh, empty_mesh, get_abstract_mesh, use_abstract_mesh
 from cotan._core.sharding import NamedSharding, PartitionSpec
 from cotan._core.source import with_user_line
-from cotan._core.trace import Tracer
-from cotan._core.tree import tree_flatten
-from cotan._parallel.arrays import local_part, make_array_from_process_local_data
+from cotan._core.tree import tree_flatten, tree_map
+from cotan._parallel.arrays import ShardedArray, local_part, make_array_from_process_local_data
 from cotan._parallel.dispatch import put_on_mesh
 from cotan._transforms import jit_arguments as arguments
 from cotan._transforms.boundary import check_callable, transformed
@@ -46,6 +45,11 @@ def _mesh(name: Hashable, size: int, chosen: tuple[Any, ...] | None, everyone: t
     return Mesh(devices, (name,))
 
 
+def _moved(x: Any, sharding: NamedSharding) -> Any:
+    """`pmap` takes arrays from any devices."""
+    return put_on_mesh(x, sharding) if type(x) is ShardedArray and x.sharding.mesh != sharding.mesh else x
+
+
 def pmap(
     fun: Callable[..., Any],
     axis_name: Hashable = None,
@@ -66,6 +70,7 @@ def pmap(
     check_callable(fun)
     static = arguments.Selection(fun, "static", static_broadcasted_argnums, ())
     donated = arguments.Selection(fun, "donate", donate_argnums, ())
+    chosen = None if devices is None else tuple(devices)
     name = _UNNAMED if axis_name is None else axis_name
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
@@ -95,7 +100,8 @@ def pmap(
 
         return jit(whole, donate_argnums=arguments.selected_leaves(donated, tree))
 
-    def mapped(*args: Any, **kwargs: Any) -> Any:
+    def flattened(args: Any, kwargs: Any) -> tuple[list[Any], int, tuple[Any, Any, tuple[Any, ...]]]:
+        """The leaves, the number of slices, and what `program` needs to know about them."""
         if type(in_axes) is tuple and len(in_axes) != len(args):
             raise ValueError(with_user_line(f"pmap has {len(in_axes)} in_axes, but got {len(args)} arguments."))
         dynamic, statics = arguments.split_static(static, args, kwargs)
@@ -104,23 +110,21 @@ def pmap(
         axes += [0] * (len(leaves) - len(axes))
         size = _mapped_size(leaves, axes, tree, axis_size if known_devices.process_count() == 1 else None)
         axes = [None if axis is None else canonicalize_axis(axis, typeof(x).ndim) for x, axis in zip(leaves, axes)]
+        return leaves, size, (tree, statics, tuple(axes))
+
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        leaves, size, (tree, statics, axes) = flattened(args, kwargs)
         if get_abstract_mesh().manual_axes or settings.jax_disable_jit:
-            return vmap(functools.partial(on_slices, tree, statics), tuple(axes), out_axes, axis_name, size)(*leaves)
-        mesh = _mesh(name, size, devices and tuple(devices), tuple(known_devices.devices(backend)))
+            return vmap(functools.partial(on_slices, tree, statics), axes, out_axes, axis_name, size)(*leaves)
+        mesh = _mesh(name, size, chosen, tuple(known_devices.devices(backend)))
         shardings = [NamedSharding(mesh, _spec(name, axis)) for axis in axes]
         if mesh.is_multi_process:
             leaves = make_array_from_process_local_data(shardings, leaves)
-        else:  # pmap takes arrays from any devices
-            moves = [
-                not isinstance(x, Tracer) and getattr(getattr(x, "_sharding", None), "mesh", mesh) != mesh
-                for x in leaves
-            ]
-            leaves = [put_on_mesh(x, sharding) if move else x for x, sharding, move in zip(leaves, shardings, moves)]
         with use_abstract_mesh(empty_mesh):
-            results = program(mesh, tree, statics, tuple(axes))(*leaves)
-        if not mesh.is_multi_process:
-            return results
-        outputs, out_tree = tree_flatten(results)
-        return out_tree.unflatten(map(local_part, outputs))
+            results = program(mesh, tree, statics, axes)(*map(_moved, leaves, shardings))
+        return tree_map(local_part, results) if mesh.is_multi_process else results
 
-    return transformed(fun, mapped, "The parallel version")
+    parallel = transformed(fun, mapped, "The parallel version")
+    staged = jit(parallel, static_argnums=static.numbers, donate_argnums=donated.numbers)
+    parallel.trace, parallel.lower = staged.trace, staged.lower
+    return parallel

@@ -26,7 +26,7 @@ class _Infer:
         return "Infer"
 
 
-Infer = _Infer()
+Infer: Any = _Infer()
 
 
 def _mesh_for(mesh: Any, leaves: list[Any]) -> Any:

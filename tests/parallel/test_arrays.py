@@ -4,7 +4,7 @@ import pickle
 import jax
 import numpy as np
 import pytest
-from meshes import mesh_of, numbers, put
+from meshes import cpu_devices, mesh_of, numbers, put
 
 import cotan
 from cotan import NamedSharding, P
@@ -60,6 +60,7 @@ def test_the_mesh_in_force():
     with cotan.set_mesh(GRID):
         assert cotan.sharding.get_mesh() is GRID and cotan.sharding.get_abstract_mesh() == GRID.abstract_mesh
         assert cotan.device_put(np.ones(4), P("a")).sharding == NamedSharding(GRID, P("a"))
+        assert cotan.numpy.ones(4).sharding == NamedSharding(GRID, P())
     with pytest.raises(RuntimeError, match="set_mesh"):
         cotan.device_put(np.ones(4), P("a"))
 
@@ -88,3 +89,10 @@ def test_utilities_in_one_process(capsys):
     assert multihost_utils.process_allgather(np.arange(3)).tolist() == [[0, 1, 2]]
     cotan.debug.visualize_array_sharding(put(np.ones((2, 2)), GRID, "a"))
     assert [line.strip("| ") for line in capsys.readouterr().out.splitlines()[1::2]] == ["CPU 0,1", "CPU 2,3"]
+
+
+def test_xla_flags(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_dump_to=out --xla_force_host_platform_device_count=3")
+    with cpu_devices(-1), pytest.warns(UserWarning, match="ignores these XLA_FLAGS: --xla_dump_to=out$") as warned:
+        assert cotan.device_count() == cotan.local_device_count() == 3
+    assert len(warned) == 1

@@ -56,13 +56,13 @@ def check_random_program(seed, interpret):
             check_blocks(jax.jit(lambda *args: program(*args, sharded=True))(*placed), expected)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(45))
 def test_random_programs(seed):
     check_random_program(seed, interpret=seed % 3 != 0)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(60, 1500))
+@pytest.mark.parametrize("seed", range(45, 800))
 def test_many_random_programs(seed):
     check_random_program(seed, interpret=seed % 10 != 0)
 

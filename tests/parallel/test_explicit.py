@@ -101,3 +101,10 @@ def test_switching_between_kinds_of_axis(wrap):
         result = wrap(f)(put(X, auto, "a"))
     assert seen == ["float32[4,8@b]"] and str(typeof(result)) == "float32[8,4]"
     assert_trees_close(result, X.T)
+
+
+def test_the_bodies_of_vmap_and_scan_see_shardings():
+    seen, x = [], reshard(X, P("a", "b"))
+    jax.vmap(lambda row: seen.append(str(typeof(row))) or row)(x)
+    lax.map(lambda row: seen.append(str(typeof(row))) or row, x.T)
+    assert seen == ["float32[8@b]", "float32[4@a]"]

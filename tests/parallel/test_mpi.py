@@ -26,7 +26,7 @@ def test_collectives_and_global_arrays(processes):
     assert (job.returncode, job.stdout.count("fine")) == (0, processes), job.stderr
 
 
-@pytest.mark.parametrize("processes", [2, FOUR])
+@pytest.mark.parametrize("processes", [pytest.param(2, marks=pytest.mark.slow), FOUR])
 def test_the_gpt_has_the_losses_of_one_device(processes):
     job = launch(processes, GPT, "--mpi", "--steps", 3, "single", "data", "sharded", "tensor", "pipeline")
     assert job.returncode == 0, job.stderr

@@ -229,5 +229,6 @@ def test_pmap():
     assert_trees_close(loss(jax.pmap), loss(jax.vmap))
     nested = jax.pmap(jax.pmap(lambda x: lax.psum(x, ("i", "j")), "j"), "i")(put(x, GRID, "b"))
     assert_trees_close(nested, np.full((4, 3), x.sum()))
+    assert_trees_close(jax.pmap(jnp.sin).lower(x).compile()(x), np.sin(x))
     with pytest.raises(ValueError, match="size 9.* 8 devices"):
         jax.pmap(jnp.sin)(jnp.ones(9))
