@@ -321,12 +321,16 @@ def backward_pass(
                     continue
             if primitive in user_transposes:
                 reached.update(eqn.invars)
-            rule = primitive_transposes.get(primitive) or get_primitive_transpose(primitive)
             state.source = eqn.source_info or outer_source
+            rule = primitive_transposes.get(primitive) or get_primitive_transpose(primitive)
             incoming = [take(var) for var in eqn.outvars] if primitive.multiple_results else take(eqn.outvars[0])
             params = hooks.placed_params(eqn) if hooks.meshes_exist else eqn.params
             for atom, cotangent in zip(eqn.invars, rule(incoming, *map(read, eqn.invars), **params) or ()):
                 accumulate(atom, cotangent)
+    except NotImplementedError as error:
+        if state.source is not None and "\nAt " not in str(error):
+            error.args = (f"{error}\nAt {state.source}.",)
+        raise
     finally:
         state.source = outer_source
     return [take(var) for var in jaxpr.invars]

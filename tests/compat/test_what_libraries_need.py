@@ -116,3 +116,10 @@ def test_traceback_modes_keep_the_hidden_frames_within_reach(mode):
 
 def test_a_jitted_function_has_a_signature_of_its_own():
     assert list(inspect.signature(cotan.jit(lambda x, y=1: x), follow_wrapped=False).parameters) == ["x", "y"]
+
+
+def test_a_tangent_that_cannot_be_transposed_is_blamed_on_its_line():
+    f = cotan.custom_jvp(lambda x: x)
+    f.defjvp(lambda primals, tangents: (primals[0], cotan.numpy.sin(tangents[0])))
+    with pytest.raises(NotImplementedError, match=r"At .*test_what_libraries_need.*<lambda>"):
+        cotan.grad(f)(1.0)
