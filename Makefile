@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint bench bench-more bytecode
+.PHONY: demo test test-all lint bench bench-more ecosystem bytecode
 
 demo: .venv/installed bytecode
 	$(BIN)/cotan demo
@@ -23,6 +23,15 @@ bench: .venv/installed-test bytecode
 
 bench-more: .venv/installed-test bytecode
 	$(BIN)/python bench/compare.py --suite more_workloads compiled $(ARGS)
+
+# A sample of each library's own tests. The known failures must not stop the next library.
+ecosystem: .venv/installed-test bytecode
+	-$(BIN)/python tools/suites.py optax --score --every 10 --offset 1
+	-$(BIN)/python tools/suites.py chex --score
+	-$(BIN)/python tools/suites.py flax --score --every 8 --offset 2
+	-$(BIN)/python tools/suites.py blackjax --score --every 20 --offset 2
+	-$(BIN)/python tools/suites.py numpyro --score --every 60 --offset 5
+	$(BIN)/python tools/time_examples.py
 
 # An installed wheel has its bytecode compiled; this gives the checkout the same start-up time.
 bytecode: $(BIN)/python

@@ -172,7 +172,7 @@ def canonicalize_axis(axis: Any, ndim: int) -> int:
     """An axis in `range(ndim)`, counting a negative one from the end."""
     axis = operator.index(axis)
     if not -ndim <= axis < ndim:
-        raise ValueError(with_user_line(f"axis {axis} is out of bounds for array of dimension {ndim}"))
+        raise np.exceptions.AxisError(with_user_line(f"axis {axis} is out of bounds for array of dimension {ndim}"))
     return axis % ndim
 
 

@@ -283,6 +283,8 @@ def promote_types(a: DTypeLike, b: DTypeLike) -> DType:
     """The type that a binary operation on the two types gives. Python's `int` and `float` count as weak."""
     nodes = {x.__name__ if any(x is weak for weak in (int, float, complex)) else np.dtype(x) for x in (a, b)}
     node = _least_upper_bound(nodes, settings.jax_numpy_dtype_promotion == "strict")
+    if int64 not in nodes and node is int64:  # uint32 with a signed type
+        return default_int()
     return _WEAK_DTYPES[node] if isinstance(node, str) else node
 
 
