@@ -9,6 +9,7 @@ from typing import Any
 
 from cotan._core import config
 from cotan._core.config import Option
+from cotan._core.scopes import named_scope
 from cotan._core.source import with_user_line
 from cotan._core.trace import Trace, eval_trace, set_current_trace, state
 
@@ -112,14 +113,6 @@ class _UserContext(Option):
 def make_user_context(default_value: Hashable = None) -> Option:
     """A setting of your own: `with context(x)` sets `context.value`, and `jit` traces again for each new value."""
     return _UserContext(f"user_context_{next(_user_context_numbers)}", default_value, "A user's setting.", traced=True)
-
-
-@contextlib.contextmanager
-def named_scope(name: str) -> Iterator[None]:
-    """Label a block of operations for the reader. The label changes no result, and programs do not record it."""
-    if not isinstance(name, str):
-        raise TypeError(f"named_scope name argument must be a string, got {name!r}.")
-    yield
 
 
 def named_call(fun: Callable[..., Any], *, name: str | None = None) -> Callable[..., Any]:

@@ -1,11 +1,11 @@
 """Where in the user's code an operation comes from, and the stack of named scopes round it."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cotan._core import source
+from cotan._core.scopes import NameStack, scopes
 from cotan._core.trace import state
 
 __all__ = [
@@ -25,44 +25,6 @@ __all__ = [
 ]
 
 
-class _Entry(NamedTuple):
-    name: str
-    is_transform: bool
-
-
-class NameStack:
-    """Named scopes and transformations, outermost first. It prints as a path, such as `model/jvp(layer)`."""
-
-    def __init__(self, stack: tuple[_Entry, ...] = ()) -> None:
-        self.stack = tuple(stack)
-
-    def extend(self, name: str) -> "NameStack":
-        """This stack with one more scope."""
-        return NameStack((*self.stack, _Entry(name, False)))
-
-    def transform(self, transform_name: str) -> "NameStack":
-        """This stack with one more transformation, which wraps the name of the next scope."""
-        return NameStack((*self.stack, _Entry(transform_name, True)))
-
-    def __len__(self) -> int:
-        return len(self.stack)
-
-    def __add__(self, other: Any) -> "NameStack":
-        return NameStack(self.stack + getattr(other, "stack", other))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, NameStack) and self.stack == other.stack
-
-    def __hash__(self) -> int:
-        return hash(self.stack)
-
-    def __str__(self) -> str:
-        parts: list[str] = []
-        for name, is_transform in reversed(self.stack):
-            parts.append(f"{name}({parts.pop() if parts else ''})" if is_transform else name)
-        return "/".join(reversed(parts))
-
-
 class SourceInfo(NamedTuple):
     """`traceback` is one line of the user's code, or None."""
 
@@ -72,13 +34,6 @@ class SourceInfo(NamedTuple):
     def replace(self, *, traceback: Any = None, name_stack: NameStack | None = None) -> "SourceInfo":
         """A copy with the given fields replaced."""
         return SourceInfo(traceback or self.traceback, self.name_stack if name_stack is None else name_stack)
-
-
-class _Scopes(threading.local):
-    names = NameStack()
-
-
-_scopes = _Scopes()
 
 
 def new_name_stack(name: str = "") -> NameStack:
@@ -93,12 +48,12 @@ def new_source_info() -> SourceInfo:
 
 def current_name_stack() -> NameStack:
     """The scopes that this thread is in."""
-    return _scopes.names
+    return scopes.names
 
 
 def current() -> SourceInfo:
     """The line that is running, and the scopes round it."""
-    return SourceInfo(state.source or source.user_source(), _scopes.names)
+    return SourceInfo(state.source or source.user_source(), scopes.names)
 
 
 def summarize(source_info: Any, num_frames: int = 1) -> str:
@@ -114,24 +69,24 @@ def register_exclusion(path: str) -> None:
 @contextlib.contextmanager
 def set_name_stack(name_stack: NameStack) -> Iterator[NameStack]:
     """A context that has exactly these scopes."""
-    previous, _scopes.names = _scopes.names, NameStack() + name_stack
+    previous, scopes.names = scopes.names, NameStack() + name_stack
     try:
-        yield _scopes.names
+        yield scopes.names
     finally:
-        _scopes.names = previous
+        scopes.names = previous
 
 
 @contextlib.contextmanager
 def extend_name_stack(name: str) -> Iterator[NameStack]:
     """A context with one more scope."""
-    with set_name_stack(_scopes.names.extend(name)) as names:
+    with set_name_stack(scopes.names.extend(name)) as names:
         yield names
 
 
 @contextlib.contextmanager
 def transform_name_stack(name: str) -> Iterator[NameStack]:
     """A context with one more transformation."""
-    with set_name_stack(_scopes.names.transform(name)) as names:
+    with set_name_stack(scopes.names.transform(name)) as names:
         yield names
 
 
@@ -145,7 +100,7 @@ def user_context(traceback: source.Source | None, *, name_stack: NameStack | Non
     """A context whose equations are blamed on this line. An interpreter uses it to keep an equation's origin."""
     previous, state.source = state.source, traceback or state.source
     try:
-        with set_name_stack(_scopes.names if name_stack is None else name_stack):
+        with set_name_stack(scopes.names if name_stack is None else name_stack):
             yield
     finally:
         state.source = previous

@@ -12,6 +12,7 @@ from cotan._core.array import Array, ArrayImpl, to_array, typeof
 from cotan._core.avals import ShapedArray
 from cotan._core.contexts import allow_f16_reductions
 from cotan._core.jaxpr import ClosedJaxpr
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.staging import DebugInfo, trace_to_jaxpr
 from cotan._core.trace import concrete_numpy
@@ -233,12 +234,14 @@ reduce_p = Reduce("reduce")
 
 def reduce_sum(operand: ArrayLike, axes: Sequence[int], *, out_sharding: Any = None) -> Array:
     """The sum over `axes`, in the operand's dtype."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, reduce_sum, operand, axes)
     if not allow_f16_reductions.value:
         aval, axes = typeof(operand), int_tuple(axes)
         if aval.dtype.name in ("float16", "bfloat16") and math.prod(without(aval.shape, axes)) != aval.size:
             message = f"reduce_sum of {aval} is refused, as jax_allow_f16_reductions is off. Convert to float32."
             raise ValueError(with_user_line(message))
-    return reduce_sum_p.apply(operand, axes, out_sharding=out_sharding)
+    return reduce_sum_p.apply(operand, axes, out_sharding=None)
 
 
 def reduce_prod(operand: ArrayLike, axes: Sequence[int]) -> Array:
@@ -309,6 +312,8 @@ def reduce(
     out_sharding: Any = None,
 ) -> Any:
     """Reduce a pytree of equally shaped arrays over `dimensions` with an associative `computation(a, b)` on scalars."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, reduce, operands, init_values, computation, dimensions)
     (arrays, tree), (initial, initial_tree) = tree_flatten(operands), tree_flatten(init_values)
     if tree != initial_tree:
         raise ValueError(with_user_line(f"reduce needs init_values structured as {tree}, got {initial_tree}."))

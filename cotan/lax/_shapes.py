@@ -10,6 +10,7 @@ import numpy as np
 from cotan._core import hooks
 from cotan._core.array import Array, to_array, typeof
 from cotan._core.avals import ShapedArray, canonicalize_axis, canonicalize_shape
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, Shape, ShapeLike
 from cotan.interpreters import batching
@@ -251,12 +252,14 @@ def broadcast_in_dim(
     operand: ArrayLike, shape: ShapeLike, broadcast_dimensions: Sequence[int], *, out_sharding: Any = None
 ) -> Array:
     """Repeat `operand` to fill `shape`, with its axis `i` at position `broadcast_dimensions[i]`."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, broadcast_in_dim, operand, shape, broadcast_dimensions)
     shape, axes = canonicalize_shape(shape), int_tuple(broadcast_dimensions)
     if len(axes) > 1 and (ordered := tuple(sorted(axes))) != axes and len(axes) == typeof(operand).ndim:
         operand, axes = transpose(operand, sorted(range(len(axes)), key=axes.__getitem__)), ordered
     if len(axes) == len(shape) and typeof(operand).shape == shape and axes == tuple(range(len(shape))):
         return to_array(operand)
-    return broadcast_in_dim_p.bind(operand, shape=shape, broadcast_dimensions=axes, sharding=out_sharding)
+    return broadcast_in_dim_p.bind(operand, shape=shape, broadcast_dimensions=axes, sharding=None)
 
 
 def broadcast(operand: ArrayLike, sizes: ShapeLike, *, out_sharding: Any = None) -> Array:
@@ -290,12 +293,14 @@ def reshape(
     operand: ArrayLike, new_sizes: ShapeLike, dimensions: Sequence[int] | None = None, *, out_sharding: Any = None
 ) -> Array:
     """The same elements in a new shape. `dimensions` is a permutation of the axes to apply first."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, reshape, operand, new_sizes, dimensions)
     new_sizes = canonicalize_shape((new_sizes,) if isinstance(new_sizes, int) else new_sizes)
     if dimensions is not None:
         operand = transpose(operand, dimensions)
     if typeof(operand).shape == new_sizes:
         return to_array(operand)
-    return reshape_p.bind(operand, new_sizes=new_sizes, dimensions=None, sharding=out_sharding)
+    return reshape_p.bind(operand, new_sizes=new_sizes, dimensions=None, sharding=None)
 
 
 def collapse(operand: Array, start_dimension: int, stop_dimension: int | None = None) -> Array:

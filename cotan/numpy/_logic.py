@@ -71,13 +71,13 @@ def greater_equal(x: ArrayLike, y: ArrayLike, /) -> Array:
     return _order("greater_equal", lax.ge, x, y)
 
 
-def truth(x: Array) -> Array:
-    """Where `x` is not zero."""
-    return convert(x, dtypes.bool_) if x.aval.kind == "b" else lax.ne(x, convert(0, x.dtype, weak=True))
+def truth(x: Array, weak: bool = False) -> Array:
+    """Where `x` is not zero. With `weak`, the result is weakly typed if `x` is."""
+    return convert(x, dtypes.bool_) if x.aval.kind == "b" else lax.ne(x, convert(0, x.dtype, weak))
 
 
 def _truths(name: str, x: ArrayLike, y: ArrayLike) -> list[Array]:
-    return promote_shapes(name, *map(truth, as_arrays(name, x, y)))
+    return promote_shapes(name, *[truth(operand, weak=True) for operand in as_arrays(name, x, y)])
 
 
 def logical_and(x: ArrayLike, y: ArrayLike, /) -> Array:
@@ -97,7 +97,7 @@ def logical_xor(x: ArrayLike, y: ArrayLike, /) -> Array:
 
 def logical_not(x: ArrayLike, /) -> Array:
     """Where `x` is zero."""
-    return lax.bitwise_not(truth(as_array("logical_not", x)))
+    return lax.bitwise_not(truth(as_array("logical_not", x), weak=True))
 
 
 def bitwise_and(x: ArrayLike, y: ArrayLike, /) -> Array:
@@ -190,7 +190,7 @@ def isneginf(x: ArrayLike, /, out: None = None) -> Array:
 
 def iscomplex(x: ArrayLike) -> Array:
     """Where an element has an imaginary part."""
-    return truth(imag(as_array("iscomplex", x)))
+    return truth(imag(as_array("iscomplex", x)), weak=True)
 
 
 def isreal(x: ArrayLike) -> Array:

@@ -8,7 +8,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.config import settings
-from cotan._core.sharding import check_unsplit
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape, ShapeLike
 from cotan.random._arguments import as_shape, dtype_of_kind, parameters, result_shape, sampler, shape_of
@@ -75,7 +75,8 @@ def gumbel(
     key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, mode: str | None = None, *, out_sharding: Any = None
 ) -> Array:
     """Standard Gumbel samples. Modes 'high' and 'highest' spend more bits to reach further into the upper tail."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, gumbel, key, shape, dtype, mode)
     if mode is None:
         mode = "high" if settings.jax_high_dynamic_range_gumbel else "low"
     if mode not in ("low", "high", "highest"):
@@ -128,7 +129,8 @@ def lognormal(
 
 def maxwell(key: ArrayLike, shape: ShapeLike = (), dtype: DTypeLike = None, *, out_sharding: Any = None) -> Array:
     """Maxwell samples: the lengths of standard normal vectors in three dimensions."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, maxwell, key, shape, dtype)
     vectors = normal(one_key("maxwell", key), (*as_shape(shape), 3), dtype_of_kind("maxwell", dtype, "f"))
     return lax.sqrt(jnp.sum(vectors * vectors, -1))
 

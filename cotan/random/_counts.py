@@ -13,7 +13,7 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
-from cotan._core.sharding import check_unsplit
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape, ShapeLike
 from cotan.random._arguments import dtype_of_kind, looping_sampler, parameters, result_shape, shape_of, spread
@@ -98,7 +98,8 @@ def poisson(
     key: ArrayLike, lam: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = None, *, out_sharding: Any = None
 ) -> Array:
     """Poisson counts with mean `lam`. A negative or NaN mean gives -1."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, poisson, key, lam, shape, dtype)
     shape, rate = parameters("poisson", shape, dtypes.float32, lam)
     dtype = dtypes.checked(int if dtype is None else dtype)
     return _poisson(one_key("poisson", key), lax.stop_gradient(rate), shape=shape, dtype=dtype)

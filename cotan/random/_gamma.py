@@ -9,7 +9,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, scalar_like, to_array
 from cotan._core.avals import ShapedArray
-from cotan._core.sharding import check_unsplit
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike, Shape, ShapeLike
 from cotan._transforms.vmap import vmap
@@ -96,7 +96,8 @@ def gamma(
     key: ArrayLike, a: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = None, *, out_sharding: Any = None
 ) -> Array:
     """Gamma samples with concentration `a` and scale 1. They are differentiable in `a`."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, gamma, key, a, shape, dtype)
     shape, a = parameters("gamma", shape, dtype_of_kind("gamma", dtype, "f"), a)
     return _draw(one_key("gamma", key), a, shape, False)
 
@@ -105,7 +106,8 @@ def loggamma(
     key: ArrayLike, a: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = None, *, out_sharding: Any = None
 ) -> Array:
     """The logarithms of gamma samples, which stay accurate for an `a` so small that the samples would be 0."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, loggamma, key, a, shape, dtype)
     shape, a = parameters("loggamma", shape, dtype_of_kind("loggamma", dtype, "f"), a)
     return _draw(one_key("loggamma", key), a, shape, True)
 
@@ -120,7 +122,8 @@ def beta(
     out_sharding: Any = None,
 ) -> Array:
     """Beta samples."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, beta, key, a, b, shape, dtype)
     shape, a, b = parameters("beta", shape, dtype_of_kind("beta", dtype, "f"), a, b)
     a_key, b_key = split(one_key("beta", key))
     return lax.logistic(_draw(a_key, a, shape, True) - _draw(b_key, b, shape, True))
@@ -135,7 +138,8 @@ def dirichlet(
     out_sharding: Any = None,
 ) -> Array:
     """Dirichlet samples: probability vectors along the last axis, which `shape` leaves out."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, dirichlet, key, alpha, shape, dtype)
     if not (sizes := shape_of("dirichlet", alpha)):
         raise ValueError(with_user_line("dirichlet requires alpha.ndim >= 1, got a scalar."))
     shape = (*result_shape("dirichlet", shape, sizes[:-1]), sizes[-1])
@@ -148,7 +152,8 @@ def chisquare(
     key: ArrayLike, df: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = None, *, out_sharding: Any = None
 ) -> Array:
     """Chi-squared samples with `df` degrees of freedom."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, chisquare, key, df, shape, dtype)
     shape, df = parameters("chisquare", shape, dtype_of_kind("chisquare", dtype, "f"), df)
     return 2 * lax.exp(_draw(one_key("chisquare", key), df / 2, shape, True))
 
@@ -163,7 +168,8 @@ def f(
     out_sharding: Any = None,
 ) -> Array:
     """Samples of Fisher's F: a ratio of two chi-squared samples, each over its degrees of freedom."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, f, key, dfnum, dfden, shape, dtype)
     shape, *degrees = parameters("f", shape, dtype_of_kind("f", dtype, "f"), dfnum, dfden)
     parts = zip(split(one_key("f", key)), reversed(degrees))
     below, above = (chisquare(part, df, shape, df.dtype) / df for part, df in parts)
@@ -196,7 +202,8 @@ def ball(
     key: ArrayLike, d: int, p: float = 2, shape: ShapeLike = (), dtype: DTypeLike = None, *, out_sharding: Any = None
 ) -> Array:
     """Points spread evenly in the unit ball of the p-norm in `d` dimensions (Barthe et al., 2005)."""
-    check_unsplit(out_sharding)
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, ball, key, d, p, shape, dtype)
     shape, dtype = as_shape(shape), dtype_of_kind("ball", dtype, "f")
     point_key, slack_key = split(one_key("ball", key))
     points = generalized_normal(point_key, p, (*shape, d), dtype)

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 from oracle import check, check_error
@@ -121,6 +122,15 @@ def test_a_user_context_is_part_of_the_cache_key():
 def test_names_change_nothing():
     named = cotan.named_scope("outer")(cotan.named_call(jnp.square, name="inner"))
     assert cotan.jit(cotan.grad(named))(3.0) == 6 and named(2) == 4
+
+
+def test_equations_record_their_scopes():
+    def scopes(lib):
+        inner = lib.named_call(lib.lax.sin, name="inner")
+        outer = lib.named_scope("outer")(lambda x: lib.lax.cos(inner(x)))
+        return [str(eqn.source_info.name_stack or "") for eqn in lib.make_jaxpr(lambda x: -outer(x))(1.0).eqns]
+
+    assert scopes(cotan) == scopes(jax) == ["outer/inner", "outer", ""]
 
 
 def test_fwd_and_bwd():

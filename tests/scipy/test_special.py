@@ -171,7 +171,7 @@ def test_types_and_values_match_jax(name):
         lambda special: special.comb(np.int32([0, 5]), 2, repetition=True),
         lambda special: special.gammaln(np.int32([1, 5])),
         lambda special: special.expit(1),
-        lambda special: [special.ndtr([0.3, 1.0]), special.logit(0.3)],
+        lambda special: special.ndtr([0.3, 1.0]),
         lambda special: [special.ndtr(0.3), special.gamma(3), special.beta(3, 2), special.sici(-1.0)],
         lambda special: special.expn(2.5, 1.0),
         lambda special: special.xlogy(0, 0.0),

@@ -12,7 +12,6 @@ from cotan.lax import logistic_p
 from cotan.lax._elementwise import INEXACT, Elementwise, Rule
 from cotan.lax._formula import Term, where
 from cotan.nn import _softmax
-from cotan.numpy._promotion import promote_args_inexact
 from cotan.scipy.special._apply import call, real_args, strong
 
 Axes = int | tuple[int, ...] | None
@@ -60,7 +59,7 @@ def expit(x: ArrayLike) -> Array:
 
 def logit(x: ArrayLike) -> Array:
     """The logarithm of the odds, `log(x / (1 - x))`."""
-    return strong(call("logit", logit_p, x))
+    return call("logit", logit_p, x)
 
 
 def xlogy(x: ArrayLike, y: ArrayLike) -> Array:
