@@ -18,17 +18,12 @@ __all__ = ["GatherDimensionNumbers", "GatherScatterMode", "ScatterDimensionNumbe
 
 
 class GatherDimensionNumbers(NamedTuple):
-    """How `gather` reads. The last axis of the indices holds the start of a window; its other axes list the windows.
+    """How `gather` reads. The indices' last axis holds the start of a window; their other axes list the windows."""
 
-    `offset_dims` are the result's axes that run within a window. `collapsed_slice_dims` are the operand's axes where a
-    window has size 1 and gets no axis. `start_index_map` says which operand axis each entry of a start is for.
-    Each of `operand_batching_dims` is indexed by the position along its partner in `start_indices_batching_dims`.
-    """
-
-    offset_dims: tuple[int, ...]
-    collapsed_slice_dims: tuple[int, ...]
-    start_index_map: tuple[int, ...]
-    operand_batching_dims: tuple[int, ...] = ()
+    offset_dims: tuple[int, ...]  # the result's axes that run within a window
+    collapsed_slice_dims: tuple[int, ...]  # the operand's axes where a window has size 1, and gets no axis
+    start_index_map: tuple[int, ...]  # the operand's axis for each entry of a start
+    operand_batching_dims: tuple[int, ...] = ()  # each is indexed by the position along its partner, below
     start_indices_batching_dims: tuple[int, ...] = ()
 
 

@@ -42,38 +42,37 @@ class DotAlgorithm(NamedTuple):
     lhs_precision_type: DTypeLike
     rhs_precision_type: DTypeLike
     accumulation_type: DTypeLike
-    lhs_component_count: int = 1
+    # Cotan computes each product whole, so the rest changes nothing.
+    lhs_component_count: int = 1  # the parts that an operand may be split into
     rhs_component_count: int = 1
-    num_primitive_operations: int = 1
+    num_primitive_operations: int = 1  # products of those parts
     allow_imprecise_accumulation: bool = False
 
 
-_TYPE_NAMES = {"F16": "float16", "BF16": "bfloat16", "TF32": "float32", "F32": "float32", "F64": "float64"}
-
-
-def _named_type(name: str) -> np.dtype | None:
-    return np.dtype(_TYPE_NAMES[name]) if name in _TYPE_NAMES else None
+def _named_type(name: str | None) -> np.dtype | None:
+    return None if name is None else np.dtype(name)
 
 
 class DotAlgorithmPreset(enum.Enum):
     """Common algorithms, named LHS_RHS_ACCUMULATOR. A suffix such as X3 splits each operand into several parts."""
 
-    DEFAULT = enum.auto()
-    ANY_F8_ANY_F8_F32 = enum.auto()
-    ANY_F8_ANY_F8_F32_FAST_ACCUM = enum.auto()
-    ANY_F8_ANY_F8_ANY = enum.auto()
-    ANY_F8_ANY_F8_ANY_FAST_ACCUM = enum.auto()
-    F16_F16_F16 = enum.auto()
-    F16_F16_F32 = enum.auto()
-    BF16_BF16_BF16 = enum.auto()
-    BF16_BF16_F32 = enum.auto()
-    BF16_BF16_F32_X3 = enum.auto()
-    BF16_BF16_F32_X6 = enum.auto()
-    BF16_BF16_F32_X9 = enum.auto()
-    TF32_TF32_F32 = enum.auto()
-    TF32_TF32_F32_X3 = enum.auto()
-    F32_F32_F32 = enum.auto()
-    F64_F64_F64 = enum.auto()
+    # Each value is: the type that operands are rounded to, that of the running sums, and what else sets it apart.
+    DEFAULT = None, None, ""
+    F64_F64_F64 = "float64", "float64", ""
+    F32_F32_F32 = "float32", "float32", ""
+    TF32_TF32_F32 = "float32", "float32", "short mantissa"
+    TF32_TF32_F32_X3 = "float32", "float32", "short mantissa, 3 products"
+    F16_F16_F32 = "float16", "float32", ""
+    F16_F16_F16 = "float16", "float16", ""
+    BF16_BF16_F32 = "bfloat16", "float32", ""
+    BF16_BF16_BF16 = "bfloat16", "bfloat16", ""
+    BF16_BF16_F32_X3 = "bfloat16", "float32", "3 products"
+    BF16_BF16_F32_X6 = "bfloat16", "float32", "6 products"
+    BF16_BF16_F32_X9 = "bfloat16", "float32", "9 products"
+    ANY_F8_ANY_F8_F32 = None, "float32", "8 bits"
+    ANY_F8_ANY_F8_F32_FAST_ACCUM = None, "float32", "8 bits, loose sums"
+    ANY_F8_ANY_F8_ANY = None, None, "8 bits"
+    ANY_F8_ANY_F8_ANY_FAST_ACCUM = None, None, "8 bits, loose sums"
 
     def __repr__(self) -> str:
         return f"DotAlgorithmPreset.{self.name}"
@@ -84,7 +83,7 @@ class DotAlgorithmPreset(enum.Enum):
     @property
     def supported_lhs_types(self) -> tuple[Any, ...] | None:
         """The types in which the left operand can be given, or None for any."""
-        stored = _named_type(self.name.split("_")[0])
+        stored = _named_type(self.value[0])
         if "_X" in self.name:
             return (np.float32,)
         if stored is not None and dtypes.is_bfloat16(stored):
@@ -99,14 +98,14 @@ class DotAlgorithmPreset(enum.Enum):
     @property
     def accumulation_type(self) -> Any:
         """The type of the running sums, or None if that is left open."""
-        found = _named_type(self.name.replace("ANY_F8", "F8").split("_")[2]) if "_" in self.name else None
+        found = _named_type(self.value[1])
         return None if found is None else found.type
 
     def supported_output_types(self, lhs_dtype: DTypeLike, rhs_dtype: DTypeLike) -> tuple[Any, ...] | None:
         """The types in which the result can be produced, or None for any."""
         if self.accumulation_type is None:
             return None
-        narrow = _named_type(self.name.split("_")[0])
+        narrow = _named_type(self.value[0])
         if self.name.endswith("16_F32") and narrow == dtypes.promote_types(lhs_dtype, rhs_dtype):
             return np.float32, np.dtype(narrow).type
         return (self.accumulation_type,)
