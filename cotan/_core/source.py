@@ -58,7 +58,8 @@ class Source(NamedTuple):
 
 def exclude(path: str) -> None:
     """Treat the files under `path` as library code."""
-    excluded_paths.append(path)
+    if path not in excluded_paths:
+        excluded_paths.append(path)
     _is_user_file.clear()
 
 

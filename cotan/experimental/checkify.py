@@ -12,10 +12,11 @@ from cotan._core.array import ArrayImpl, is_array_like, scalar, scalar_like, to_
 from cotan._core.avals import ShapedArray
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 from cotan._core.lists import split_list
+from cotan._core.sharding import PartitionSpec
 from cotan._core.source import Source, user_source, with_user_line
 from cotan._core.staging import DebugInfo, trace_to_jaxpr
 from cotan._core.trace import Tracer, state
-from cotan._core.tree import register_pytree_node, tree_flatten, tree_leaves
+from cotan._core.tree import register_pytree_node, tree_flatten, tree_leaves, tree_map
 from cotan.lax._bodies import all_equations
 from cotan.lax._bounds import stray_indices
 from cotan.lax._call import jit_p
@@ -214,6 +215,11 @@ def check_error(error: Error) -> None:
         check_p.bind(*arrays, sites=error._sites, debug=False)
 
 
+def _no_results(function: Callable[..., None], *args: Any) -> list[Any]:
+    function(*args)
+    return []
+
+
 class _Checker(DeepInterpreter):
     """Keeps the error in references, which loops and branches carry by themselves."""
 
@@ -236,8 +242,23 @@ class _Checker(DeepInterpreter):
             cell._home = self.home
             set_p.bind(cell, select_lanes(first, x, get_p.bind(cell)))
 
+    def _on_each_device(self, inputs: list[Any], jaxpr: ClosedJaxpr, manual_axes: Any, **params: Any) -> list[Any]:
+        """A `shard_map` whose devices each keep an error of their own. The first of those counts."""
+        from cotan._transforms.shard_map import shard_map
+
+        def body(*blocks: Any) -> tuple[Error, tuple[Any, ...]]:
+            error, outputs = checkify(jaxpr, self.enabled)(*blocks)
+            return tree_map(lambda x: lax.expand_dims(x, (0,)), error), tuple(outputs)
+
+        params["out_specs"] = PartitionSpec(manual_axes), params["out_specs"]
+        error, outputs = shard_map(body, axis_names=manual_axes, **params)(*inputs)
+        self.run(ClosedJaxpr(*trace_to_jaxpr(lambda: _no_results(check_error, error), [])), [])
+        return list(outputs)
+
     def apply(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
         primitive = eqn.primitive
+        if primitive.name == "shard_map":
+            return self._on_each_device(inputs, **eqn.params)
         if primitive is check_p:
             sites = eqn.params["sites"]
             for number, (site, values) in enumerate(zip(sites, _by_site(sites, inputs[1:])), 1):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cotan._core import dtypes
+from cotan._core import dtypes, hooks
 from cotan._core.array import Array, typeof
 from cotan._core.avals import canonicalize_shape
 from cotan._core.sharding import with_out_sharding
@@ -75,9 +75,13 @@ def _like(name: str, a: Any, value: Any, dtype: DTypeLike, shape: Any, device: A
         a = as_array(name, a)
     shape = canonicalize_shape(a.shape) if shape is None else as_shape(shape)
     if dtype is not None:
-        return placed(filled(shape, value, user_dtype(name, dtype)), device)
-    dtype, weak = (a.dtype, a.weak_type) if isinstance(a, Array) else dtypes.dtype_and_weak(a)
-    return placed(filled(shape, value, dtype, weak and not typeof(value).shape), device)
+        result = filled(shape, value, user_dtype(name, dtype))
+    else:
+        dtype, weak = (a.dtype, a.weak_type) if isinstance(a, Array) else dtypes.dtype_and_weak(a)
+        result = filled(shape, value, dtype, weak and not typeof(value).shape)
+    if hooks.meshes_exist and device is None and isinstance(a, Array):
+        return hooks.placed_like(result, a)
+    return placed(result, device)
 
 
 def zeros_like(

@@ -143,6 +143,7 @@ def test_private_names(script):
 
         frame = __import__("sys")._getframe()
         traceback_util._exclude_paths.append(__file__)
+        traceback_util.register_exclusion(__file__)
         assert not traceback_util.include_frame(frame)
         traceback_util._exclude_paths.remove(__file__)
         assert traceback_util.include_frame(frame)
