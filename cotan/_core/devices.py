@@ -73,11 +73,11 @@ def _cpu_device(number: int) -> Device:
 
 
 @functools.cache
-def _cpu_devices() -> tuple[Device, ...]:
+def _cpu_devices(count: int) -> tuple[Device, ...]:
     if job.processes > 1:
         return tuple(map(_cpu_device, range(job.processes)))
     # Libraries set XLA_FLAGS after the import, so they are read at the first use of a device.
-    flags, count = os.environ.get("XLA_FLAGS", ""), settings.jax_num_cpu_devices
+    flags = os.environ.get("XLA_FLAGS", "")
     if ignored := re.sub(_COUNT_FLAG, "", flags).split():
         warnings.warn(f"Cotan does not use XLA, and ignores these XLA_FLAGS: {' '.join(ignored)}", stacklevel=3)
     if count < 0:
@@ -111,7 +111,7 @@ def current_device() -> Device:
 def devices(backend: str | None = None) -> list[Device]:
     """All devices of a backend. `jax_num_cpu_devices` sets how many CPU devices there are."""
     _check_backend(backend)
-    return list(_cpu_devices())
+    return list(_cpu_devices(settings.jax_num_cpu_devices))
 
 
 def local_devices(

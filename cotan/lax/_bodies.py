@@ -135,6 +135,8 @@ def trace_loop_body(
 
 
 def _adapt(x: Any, returned: Any) -> Any:
+    if returned.vma:  # under shard_map, a carry that comes to differ between devices does so from the start
+        x = hooks.conform(x, returned, False)
     if not x.aval.weak_type or x.aval.dtype == returned.dtype or returned.kind not in "iufc":
         return x
     dtype = dtypes.result_type(x, returned)

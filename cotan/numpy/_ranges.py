@@ -11,6 +11,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, to_array
 from cotan._core.avals import canonicalize_axis, canonicalize_shape
+from cotan._core.sharding import with_out_sharding
 from cotan._core.sizes import dynamic_size
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
@@ -43,6 +44,8 @@ def arange(
     out_sharding: Any = None,
 ) -> Array:
     """The numbers from `start` up to, but not including, `stop`. With one argument, from 0. All must be static."""
+    if out_sharding is not None:
+        return with_out_sharding(out_sharding, arange, start, stop, step, dtype, device=device)
     given = [x for x in (start, stop, step) if x is not None]
     start, stop = (0, start) if stop is None else (start, stop)
     if step is None and dynamic_size(stop) is not None and _static_number(start, "start") == 0:
