@@ -53,7 +53,7 @@ class Sink(Builtin):
     """Uses its input, so that passes over the jaxpr keep whatever computes it."""
 
     multiple_results = True
-    _effects = frozenset({KeepEffect()})
+    _effects: frozenset[Any] = frozenset({KeepEffect()})
 
     def abstract(self, x: Any, **params: Any) -> list[Any]:
         return []

@@ -164,3 +164,7 @@ def test_narrow_products(left, right, result, target):
 def test_interleaved_stores(count, dtype):
     parts = list(rng.integers(0, 3, (count, 77, 13)).astype(dtype))
     np.testing.assert_array_equal(cotan.jit(lambda parts: jnp.stack(parts, -1))(parts), np.stack(parts, -1))
+
+
+def test_uint32_with_a_signed_type_stays_in_32_bits():
+    assert jnp.promote_types("uint32", "int8") == cotan.jit(jnp.add)(np.uint32(1), np.int8(1)).dtype == np.int32

@@ -28,6 +28,8 @@ _NAMES = {
     "cotan.interpreters.ad": "add_jaxvals_p",
     "cotan.lax._call": "jit_p",
     "cotan.lax._custom_call": "custom_jvp_call_p custom_lin_p custom_vjp_call_p",
+    "cotan.lax._messages": "ragged_all_to_all_p",
+    "cotan.lax._placement": "sharding_constraint_p",
     "cotan.lax._remat": "name_p remat_p",
     "cotan.lax._state": "get_p",
     "cotan.lax._threefry": "threefry2x32_p",
