@@ -21,6 +21,7 @@ from cotan.lax import _lanes as lanes
 from cotan.lax._arithmetic import clamp
 from cotan.lax._bodies import either, negated
 from cotan.lax._builtin import Builtin
+from cotan.lax._call import forward_inputs
 from cotan.lax._convert import convert_element_type
 from cotan.lax._logic import eq, ne
 from cotan.lax._state import discharged, must_discharge, through_values
@@ -256,7 +257,14 @@ def _choose(caller: str, index: Any, functions: Sequence[Any], names: Sequence[s
     traced = [bodies.trace_body(caller, function, in_tree, avals) for function in functions[::order]][::order]
     _check_branches(caller, names[::order], traced[::order])
     consts, branches = bodies.share_constants(traced)
-    return traced[0].out_tree.unflatten(cond_p.bind(index, *consts, *args, branches=branches))
+    inputs = [*consts, *args]
+    outputs = cond_p.bind(index, *inputs, branches=branches)
+    # What every branch hands back unchanged does not depend on the index, so `vmap` must not batch it.
+    sources = zip(*[forward_inputs(branch, len(outputs), len(inputs))[1] for branch in branches])
+    return traced[0].out_tree.unflatten(
+        x if first is None or any(other != first for other in others) else inputs[first]
+        for x, (first, *others) in zip(outputs, sources)
+    )
 
 
 def _operands(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:

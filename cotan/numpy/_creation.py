@@ -80,7 +80,7 @@ def _like(name: str, a: Any, value: Any, dtype: DTypeLike, shape: Any, device: A
         dtype, weak = (a.dtype, a.weak_type) if isinstance(a, Array) else dtypes.dtype_and_weak(a)
         result = filled(shape, value, dtype, weak and not typeof(value).shape)
     if hooks.meshes_exist and device is None and isinstance(a, Array):
-        return hooks.placed_like(result, a)
+        result = hooks.placed_like(result, a)
     return placed(result, device)
 
 

@@ -123,3 +123,13 @@ def test_a_tangent_that_cannot_be_transposed_is_blamed_on_its_line():
     f.defjvp(lambda primals, tangents: (primals[0], cotan.numpy.sin(tangents[0])))
     with pytest.raises(NotImplementedError, match=r"At .*test_what_libraries_need.*<lambda>"):
         cotan.grad(f)(1.0)
+
+
+def test_an_operand_that_every_branch_returns_stays_unbatched():
+    def program(j, flags, shared):
+        def one(flag, c):
+            return j.lax.cond(flag, lambda x, c: (x + c, c, x), lambda x, c: (x, c, c), 2.0 * flag + c, c)
+
+        return j.vmap(one, in_axes=(0, None), out_axes=(0, None, 0))(flags, j.numpy.asarray(shared))
+
+    check(program, np.array([True, False]), np.float32(3))
