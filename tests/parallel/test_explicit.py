@@ -77,6 +77,11 @@ KEY = jax.random.key(0)
         lambda **kw: jax.nn.initializers.lecun_normal()(KEY, (4, 8), **kw),
         lambda **kw: lax.broadcasted_iota(np.int32, (4, 8), 1, **kw),
         lambda **kw: jnp.asarray(W).at[np.array([3, 1])].get(**kw),
+        lambda **kw: lax.reshape(X, (8, 4), **kw),
+        lambda **kw: lax.broadcast(X[0], (2,), **kw),
+        lambda **kw: lax.reduce_sum(X[None], (0,), **kw),
+        lambda **kw: jnp.ones((2, 4), **kw),
+        lambda **kw: jax.random.gumbel(KEY, (2, 4), **kw),
         lambda **kw: jnp.einsum("ab,bc->ac", X, W, **kw),
     ],
 )
