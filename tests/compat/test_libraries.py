@@ -68,3 +68,10 @@ def test_blackjax_samples_a_normal_distribution():
 
 def test_orbax_restores_what_it_saved(tmp_path):
     run_aliased(FAMILY.with_name("orbax_checkpoint.py"), tmp_path / "checkpoint")
+
+
+@pytest.mark.parametrize("library, every", [("optax", 100), ("chex", 40)])
+def test_a_sample_of_the_librarys_own_tests(library, every):
+    command = [sys.executable, ROOT / "tools" / "suites.py", library, "--every", str(every), "--offset", "3"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert re.search(r"\b\d\d+ passed", done.stdout) and not re.search(r"\d+ failed", done.stdout), done.stdout[-2000:]

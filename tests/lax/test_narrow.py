@@ -30,6 +30,9 @@ def test_floats_encode(dtype):
     values = ((np.arange(1 << 16) << 16)[:, None] + [-1, 0, 1]).astype(np.uint32).view(np.float32).ravel()
     with np.errstate(all="ignore"):
         expected = values.astype(dtype).view(np.uint8)
+    if dtype.name == "float8_e8m0fnu":
+        # These are nearest to 2**-127, but ml_dtypes before 0.7 rounds them up.
+        expected[(values > 2.0**-127) & (values < 1.5 * 2.0**-127)] = 0
     np.testing.assert_array_equal(encode(values, dtype), expected, strict=True)
 
 
