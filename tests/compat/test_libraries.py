@@ -74,4 +74,4 @@ def test_orbax_restores_what_it_saved(tmp_path):
 def test_a_sample_of_the_librarys_own_tests(library, every):
     command = [sys.executable, ROOT / "tools" / "suites.py", library, "--every", str(every), "--offset", "3"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert re.search(r"\b\d\d+ passed", done.stdout) and not re.search(r"\d+ failed", done.stdout), done.stdout[-2000:]
+    assert re.search(rf"{library}: \d\d+ passed, 0 failed", done.stdout), done.stdout[-2000:]

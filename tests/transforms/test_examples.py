@@ -1,4 +1,5 @@
-import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ ARGUMENTS = {"parallel_gpt": ["single", "--devices", "1", "--steps", "2"]}  # it
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
-def test_the_example_runs_and_its_own_checks_pass(path, capsys, monkeypatch):
-    monkeypatch.setattr("sys.argv", [str(path), *ARGUMENTS.get(path.stem, ())])
-    runpy.run_path(str(path), run_name="__main__")
-    assert capsys.readouterr().out
+def test_the_example_runs_and_its_own_checks_pass(path):
+    done = subprocess.run([sys.executable, path, *ARGUMENTS.get(path.stem, ())], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout
