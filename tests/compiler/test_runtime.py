@@ -195,3 +195,11 @@ def test_small_eager_operations_compile_nothing(compilations):
     for size in range(1, 30):
         assert cotan.grad(lambda x: jnp.tanh(x @ x).sum())(jnp.zeros((size, size))).shape == (size, size)
     assert not compilations
+
+
+def test_the_modules_of_a_program_may_be_far_apart():
+    with config.num_threads(2):
+        lowering = cotan.jit(jnp.tanh).lower(cotan.ShapeDtypeStruct((1 << 20,), "float32"))._lowering
+    (entry,) = linker.compile_texts([lowering.module.text(["entry"])], lowering.target)
+    distant = dict.fromkeys([*lowering.module.functions.keys() - {"entry"}, "cotan_parallel"], 0x10000)
+    assert linker.link([entry], lowering.target, distant, ["entry"])["entry"] > 1 << 32

@@ -84,9 +84,7 @@ class _Module:
     def function(self, kind: str, parameters: str, f: Function, result: Value | None = None) -> str:
         returned = "void" if result is None else TYPES[result.dtype]
         body = f.body(f"ret {returned} {result.text if result else ''}")
-        return self.functions.setdefault(
-            (parameters, body, f.is_hot, "hidden " + returned), f"{kind}{len(self.functions)}"
-        )
+        return self.functions.setdefault((parameters, body, f.is_hot, returned), f"{kind}{len(self.functions)}")
 
     def call_kernel(self, f: Function, call: steps.Call, pointers: Sequence[str], *rows: str) -> None:
         name = self.named.get((call.kernel, call.schedule))
@@ -121,6 +119,7 @@ class _Module:
         declared += [
             f"declare void @{name}({', '.join(['ptr'] * count)})\n" for (_, count), name in self.foreign.items()
         ]
+        # These are not `hidden`: modules can be loaded over 2 GB apart, which a direct reference would not reach.
         functions = {
             name: (f"declare {parts[3]} @{name}({parts[0]})\n", define(name, *parts))
             for parts, name in self.functions.items()
