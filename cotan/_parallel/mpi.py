@@ -6,6 +6,7 @@ import functools
 import hashlib
 import itertools
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -186,6 +187,7 @@ def _abort_on_error(previous: Any, *error: Any) -> None:
     previous(*error)
     sys.stdout.flush()
     print(f"Process {job.index} of {job.processes} failed, so the whole job is ended.", file=sys.stderr, flush=True)
+    time.sleep(1)  # an abort makes the launcher drop whatever output it has not yet passed on
     MPI.COMM_WORLD.Abort(1)
 
 
