@@ -29,6 +29,8 @@ hooks.fill_beyond = _bounded.fill_beyond
 
 _load_when_called("execute", "cotan._backends.dispatch")
 _load_when_called("accelerate", "cotan._backends.eager")
+_load_when_called("start_platform", "cotan._backends.platforms")
+_load_when_called("run_on_device", "cotan._backends.routing")
 _load_when_called("check_values", "cotan._transforms.nan_checks")
 _load_when_called("instrument", "cotan._transforms.nan_checks")
 for _name in ("place_types", "placed_params", "placed_like", "conform"):

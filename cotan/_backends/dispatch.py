@@ -4,7 +4,7 @@ import contextlib
 import gc
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,22 +12,24 @@ import numpy as np
 from cotan._backends import background
 from cotan._backends.cpu import allocator
 from cotan._backends.cpu.executable import Executable, Lowering
-from cotan._core import config, errors, hooks
+from cotan._core import config, errors, events, hooks
 from cotan._core.array import ArrayImpl, to_array
 from cotan._core.avals import same_type
 from cotan._core.config import settings
+from cotan._core.device_array import DeviceArray
+from cotan._core.devices import accelerators_in_use
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.trace import Tracer, eval_trace, set_current_trace
 
 _LONG = 4e7  # cycles, about 15 ms, from which waking another thread costs only a few percent
 
 
-def lower(jaxpr: ClosedJaxpr, donated: Sequence[int] = ()) -> Lowering:
+def lower(jaxpr: ClosedJaxpr, donated: Sequence[int] = (), kind: Callable[..., Lowering] = Lowering) -> Lowering:
     if not (settings.jax_debug_nans or settings.jax_debug_infs):
-        return Lowering(jaxpr, donated)
+        return kind(jaxpr, donated)
     checked = hooks.instrument(jaxpr)
     with config.debug_nans(False), config.debug_infs(False):
-        return Lowering(checked, donated)
+        return kind(checked, donated)
 
 
 @contextlib.contextmanager
@@ -43,6 +45,8 @@ def _without_collection() -> Iterator[None]:
 
 
 def executable_for(jaxpr: ClosedJaxpr, donated: tuple[int, ...] = (), name: str = "a program") -> Executable:
+    if events.recorder is not None:
+        return events.recorder.executable_for(jaxpr, donated, name)
     key = (Executable, settings.key, donated)
     executable = jaxpr.memo.get(key)
     if executable is None:
@@ -59,12 +63,12 @@ def runs_behind(executable: Executable) -> bool:
     return details.span >= _LONG and details.bounded and not executable.callbacks.entries
 
 
-def _checked_array(x: Any, aval: Any) -> ArrayImpl:
+def checked_array(x: Any, aval: Any) -> ArrayImpl:
     if isinstance(x, Tracer):
         raise errors.leaked_tracer(x)
     array = to_array(x)
     # Native code trusts these types.
-    if type(array) is not ArrayImpl or not same_type(array.aval, aval):
+    if type(array) not in (ArrayImpl, DeviceArray) or not same_type(array.aval, aval):
         raise TypeError(f"A program that was compiled for an argument of type {aval} was given {array.aval}.")
     return array
 
@@ -93,8 +97,16 @@ def execute(
     """The outputs of a jaxpr. The arguments at the positions in `donated` are deleted."""
     if hooks.meshes_exist and (outputs := hooks.execute_on_mesh(jaxpr, args, donated)) is not None:
         return outputs
+    if hooks.accelerators and accelerators_in_use():
+        from cotan._backends import routing
+
+        return routing.execute(jaxpr, args, donated, name)
+    return execute_on_host(jaxpr, args, donated, name)
+
+
+def execute_on_host(jaxpr: ClosedJaxpr, args: Sequence[Any], donated: tuple[int, ...], name: str) -> list[Any]:
     arrays = [
-        x if type(x) is ArrayImpl and x.aval is var.aval else _checked_array(x, var.aval)
+        x if type(x) is ArrayImpl and x.aval is var.aval else checked_array(x, var.aval)
         for x, var in zip(args, jaxpr.jaxpr.invars, strict=True)
     ]
     if settings.cotan_interpret:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from cotan._backends import dispatch
+from cotan._core import hooks
 from cotan._core.config import settings
 from cotan._core.primitive import Primitive
 from cotan._core.staging import trace_closed
@@ -53,3 +54,7 @@ def accelerate(
 
 def forget() -> None:
     _seen.clear()
+    if hooks.accelerators:
+        from cotan._backends import routing
+
+        routing.forget()

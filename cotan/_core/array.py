@@ -97,11 +97,13 @@ class ArrayImpl(Array):
     `_pending` (whose `result()` waits for it) is at work, and after deletion.
     """
 
-    __slots__ = ("_value", "_pending", "_sharding")
+    __slots__ = ("_value", "_pending", "_sharding", "_device", "_buffer")
     __hash__ = None  # type: ignore[assignment]
     _value: Any
     _pending: Any
-    _sharding: Any  # set only by `device_put`
+    _sharding: Any  # set if the array is committed to its device
+    _device: Any  # the next two are set only once an accelerator is in use; see `device_array.py`
+    _buffer: Any
 
     def __init__(self, aval: ShapedArray, value: np.ndarray | None) -> None:
         self.aval = aval
@@ -122,6 +124,13 @@ class ArrayImpl(Array):
             )
         return self._value
 
+    def _alias(self, aval: ShapedArray) -> "ArrayImpl":
+        """Another array with the same memory and place, which may have another weak type."""
+        result = ArrayImpl(aval, self._numpy())
+        if getattr(self, "_device", None) is not None:
+            result._device, result._sharding = self._device, self._sharding
+        return result
+
     def block_until_ready(self) -> "ArrayImpl":
         """Wait for the value, and raise the error of a computation that failed."""
         if self._value is None:
@@ -135,7 +144,7 @@ class ArrayImpl(Array):
 
     def delete(self) -> None:
         """Give up the value. Any later use of this array is an error."""
-        self._value = self._pending = None
+        self._value = self._pending = self._buffer = None
 
     def is_deleted(self) -> bool:
         """Whether the array was deleted or donated."""
@@ -197,7 +206,9 @@ class ArrayImpl(Array):
         return _unpickle, (self._numpy(), self.dtype, self.weak_type)
 
     def __copy__(self) -> "ArrayImpl":
-        return ArrayImpl(self.aval, self._numpy().copy())
+        result = self._alias(self.aval)
+        result._value = result._value.copy()
+        return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ArrayImpl":
         return self.__copy__()

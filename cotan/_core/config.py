@@ -41,6 +41,13 @@ def _refresh_keys() -> None:
         overrides["key"] = _key_for(overrides)
 
 
+def renew_keys() -> None:
+    """Replace each key by an equal one. Traces stay valid, but a jitted function drops its shortcut."""
+    with _lock:
+        _keys.clear()
+        _refresh_keys()
+
+
 def _parse_bool(text: str) -> bool:
     words = {"1": True, "true": True, "t": True, "yes": True, "y": True, "on": True}
     words |= {"0": False, "false": False, "f": False, "no": False, "n": False, "off": False}

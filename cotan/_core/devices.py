@@ -1,17 +1,59 @@
 """The devices that arrays live on. The CPU devices of one process share its memory, and each has a thread."""
 
 import functools
+import importlib.util
 import os
 import re
+import threading
 import warnings
 from typing import Any, NamedTuple
 
-from cotan._core.config import Option, settings
+from cotan._core import hooks
+from cotan._core.config import Option, renew_keys, settings
 
 _COUNT_FLAG = r"--xla_force_host_platform_device_count=(\d+)"
+_ALIASES = {"gpu": "cuda"}
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # NVIDIA's driver makes the first; under WSL there is the second
 
-platforms = Option("jax_platforms", None, "The platforms that may be used, separated by commas.")
-platform_name = Option("jax_platform_name", "", "The platform to use, if `jax_platforms` names none.")
+started: dict[str, Any] = {}  # each accelerator's `Platform`, by name
+_starting = threading.RLock()
+
+
+def reconsider_platforms() -> None:
+    """Have the next operation find out again whether an accelerator is in use."""
+    hooks.accelerators = True
+    renew_keys()
+
+
+class _PlatformOption(Option):
+    def set(self, value: Any) -> None:
+        super().set(value)
+        reconsider_platforms()
+
+    def _set_for_thread(self, value: Any) -> None:
+        super()._set_for_thread(value)
+        reconsider_platforms()
+
+
+platforms = _PlatformOption(
+    "jax_platforms", None, "The platforms that may be used, with commas; the first is the default."
+)
+platform_name = _PlatformOption("jax_platform_name", "", "The platform to use, if `jax_platforms` names none.")
+
+
+class _Host(threading.local):
+    """A context in which the default device is the CPU, for Cotan's own work there."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self.depth -= 1
+
+
+host = _Host()
 
 
 class _Job:
@@ -25,7 +67,7 @@ job = _Job()
 
 
 class Memory(NamedTuple):
-    """One of a device's memories. A CPU has only one."""
+    """One of a device's memories."""
 
     kind: str
 
@@ -34,14 +76,15 @@ class Device:
     """One place where arrays are held and programs run. Get them from `cotan.devices()`."""
 
     __module__ = "cotan"
-    platform = device_kind = "cpu"
 
-    def __init__(self, id: int) -> None:
+    def __init__(self, id: int, client: Any = None, device_kind: str = "cpu") -> None:
         self.id = self.local_hardware_id = id
+        self.client, self.device_kind = client, device_kind  # an accelerator's client is its `Platform`
+        self.platform, self._backend = ("cpu", "cpu") if client is None else (client.platform, client.name)
 
     @property
     def process_index(self) -> int:
-        return self.id if job.processes > 1 else 0
+        return self.id if job.processes > 1 and self.client is None else job.index
 
     host_id = task_id = process_index
 
@@ -55,16 +98,16 @@ class Device:
 
     def memory_stats(self) -> dict[str, int] | None:
         """Figures on the device's own allocator, or None for a CPU, which has none."""
-        return None
+        return None if self.client is None else self.client.memory_stats(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _cpu_device, (self.id,)
+        return (_cpu_device, (self.id,)) if self.client is None else (_accelerator, (self._backend, self.id))
 
     def __str__(self) -> str:
-        return f"cpu:{self.id}"
+        return f"{self._backend}:{self.id}"
 
     def __repr__(self) -> str:
-        return f"CpuDevice(id={self.id})"
+        return f"{self._backend.title().replace('_', '')}Device(id={self.id})"
 
 
 @functools.cache
@@ -86,32 +129,89 @@ def _cpu_devices(count: int) -> tuple[Device, ...]:
     return tuple(map(_cpu_device, range(max(count, 1))))
 
 
-def _check_backend(backend: str | None) -> None:
-    wanted = backend or settings.jax_platforms or settings.jax_platform_name or "cpu"
-    if "cpu" not in wanted.split(","):
-        raise RuntimeError(f"Unknown backend {wanted}. Available backends are ['cpu'].")
+def _accelerator(backend: str, number: int) -> Device:
+    return next(device for device in devices(backend) if device.id == number)
+
+
+@functools.cache
+def _detected() -> str:
+    """The default platform when none is named: an accelerator that is there and whose extra is installed."""
+    if any(map(os.path.exists, _DRIVER_FILES)) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
+            return "cuda"
+        if os.path.exists(_DRIVER_FILES[0]):
+            message = "Running on the CPU. To use the NVIDIA GPU, install cotan[cuda]; or set JAX_PLATFORMS=cpu."
+            warnings.warn(message, stacklevel=2)
+    return "tpu" if importlib.util.find_spec("libtpu") else "cpu"
+
+
+@functools.cache
+def _names(listed: str) -> list[str]:
+    return [_ALIASES.get(name, name) for name in listed.lower().replace(",", " ").split()]
+
+
+def _backend_named(backend: Any) -> str:
+    allowed = _names(settings.jax_platforms or "")
+    if not backend:
+        return (allowed or _names(settings.jax_platform_name or "") or [_detected()])[0]
+    given = backend if isinstance(backend, str) else getattr(backend, "name", None) or backend.platform
+    name = _ALIASES.get(given, given)
+    if allowed and name not in (*allowed, "cpu"):
+        raise RuntimeError(
+            f"Unknown backend {given}. JAX_PLATFORMS allows only {allowed}; add {name} to it, or unset it."
+        )
+    return name
+
+
+def _platform(name: str) -> Any:
+    if name not in started:
+        with _starting:
+            if name not in started:
+                started[name] = hooks.start_platform(name)
+                reconsider_platforms()
+    return started[name]
+
+
+def accelerators_in_use() -> bool:
+    """Whether arrays can be anywhere but in the host's memory. While `hooks.accelerators` is false, they cannot."""
+    if not started:
+        with _starting:
+            current_device()  # which starts its platform
+            hooks.accelerators = bool(started)
+    return bool(started)
 
 
 class _DefaultDevice(Option):
     def _checked(self, value: Any) -> Any:
-        if value is not None and not isinstance(value, Device) and value != "cpu":
-            raise ValueError(f"default_device takes one of cotan.devices(), 'cpu' or None, got {value!r}.")
+        if value is not None and not isinstance(value, Device) and value not in ("cpu", "gpu", "cuda", "tpu"):
+            raise ValueError(
+                f"default_device takes one of cotan.devices(), 'cpu', 'gpu', 'tpu' or None, got {value!r}."
+            )
+        if isinstance(value, str) and value != "cpu":
+            reconsider_platforms()
         return value
 
 
 default_device = _DefaultDevice("jax_default_device", None, "The device of arrays that were not put on any.")
 
 
+def default_is_chosen() -> bool:
+    return bool(host.depth) or settings.jax_default_device is not None
+
+
 def current_device() -> Device:
     """The device of an array that was not put on any."""
     chosen = settings.jax_default_device
-    return chosen if isinstance(chosen, Device) else _cpu_device(job.index)
+    if isinstance(chosen, Device) and not (host.depth and chosen.client):
+        return chosen
+    name = "cpu" if host.depth else _backend_named(chosen)
+    return _cpu_device(job.index) if name == "cpu" else _platform(name).devices[0]
 
 
 def devices(backend: str | None = None) -> list[Device]:
-    """All devices of a backend. `jax_num_cpu_devices` sets how many CPU devices there are."""
-    _check_backend(backend)
-    return list(_cpu_devices(settings.jax_num_cpu_devices))
+    """All devices of a backend, such as "cpu", "gpu" or "tpu". `jax_num_cpu_devices` sets the number of CPUs."""
+    name = _backend_named(backend)
+    return list(_cpu_devices(settings.jax_num_cpu_devices) if name == "cpu" else _platform(name).devices)
 
 
 def local_devices(
@@ -152,7 +252,7 @@ def process_count(backend: str | None = None) -> int:
 
 def process_index(backend: str | None = None) -> int:
     """The index of this process."""
-    _check_backend(backend)
+    _backend_named(backend)
     return job.index
 
 

@@ -23,6 +23,13 @@ check_values: Callable[..., None]
 # (closed_jaxpr) -> the same program, which raises where `debug_nans` or `debug_infs` objects.
 instrument: Callable[..., Any]
 
+# False once the CPU is known to be the only platform in use; `devices.accelerators_in_use` finds that out.
+accelerators = True
+# (name) -> the `Platform` of that name.
+start_platform: Callable[..., Any]
+# (primitive, args, params) -> the result of an eager operation on its arguments' device, or NotImplemented.
+run_on_device: Callable[..., Any]
+
 # Programs on several devices. Nothing below is called until the first mesh is made.
 meshes_exist = False
 # (primitive, avals, params, result) -> `abstract_eval`'s result with shardings and varying axes, if it has any.

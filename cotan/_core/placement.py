@@ -9,10 +9,11 @@ import numpy as np
 from cotan._core import hooks
 from cotan._core.array import ArrayImpl, to_array
 from cotan._core.config import settings
-from cotan._core.devices import Device, current_device, devices
+from cotan._core.device_array import DeviceArray, moved
+from cotan._core.devices import Device, accelerators_in_use, current_device, devices
 from cotan._core.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding, as_named
 from cotan._core.source import with_user_line
-from cotan._core.trace import Tracer
+from cotan._core.trace import Tracer, state
 from cotan._core.tree import broadcast_prefix, tree_flatten, tree_leaves, tree_map
 from cotan._core.typing import PyTree
 
@@ -36,8 +37,10 @@ class Space(enum.Enum):
 
 def live_arrays(platform: str | None = None) -> list[ArrayImpl]:
     """Every array that exists and has not been deleted. It searches the whole heap, so it is for debugging."""
-    devices(platform)
-    return [x for x in gc.get_objects() if issubclass(type(x), ArrayImpl) and not x.is_deleted()]
+    wanted = devices(platform)[0].platform
+    classes = (ArrayImpl, *ArrayImpl.__subclasses__())  # each instance refers to its class
+    arrays = [x for x in gc.get_referrers(*classes) if type(x) in classes and not x.is_deleted()]
+    return [x for x in arrays if next(iter(x.devices())).platform == wanted]
 
 
 def block_until_ready(x: PyTree) -> PyTree:
@@ -69,6 +72,23 @@ def device_get(x: PyTree) -> PyTree:
     return tree_map(_to_host, x)
 
 
+def on_default_device(x: Any) -> Any:
+    """An array that has just been made on the host, where its user expects it."""
+    if type(x) is not ArrayImpl or getattr(x, "_device", None) or state.trace.staging or not accelerators_in_use():
+        return x
+    return moved(x, current_device(), None)
+
+
+def _put_among_accelerators(array: ArrayImpl, place: Any, is_old: bool, may_alias: bool | None) -> ArrayImpl:
+    if not isinstance(place, (Device, SingleDeviceSharding)):
+        return array.__copy__() if is_old and may_alias is False else on_default_device(array)
+    sharding = SingleDeviceSharding(place) if isinstance(place, Device) else place
+    if state.trace.staging and type(array) is not DeviceArray:
+        return array  # a constant goes where its program runs
+    result = moved(array, sharding._device, sharding)
+    return result.__copy__() if is_old and may_alias is False else result
+
+
 def _put(x: Any, place: Any, may_alias: bool | None) -> Any:
     if isinstance(place, Space):
         place = None
@@ -79,6 +99,8 @@ def _put(x: Any, place: Any, may_alias: bool | None) -> Any:
     if place is not None and not isinstance(place, (Device, Sharding)):
         raise ValueError(with_user_line(f"device_put takes a Device, a Sharding or None as the place, got {place!r}."))
     array = to_array(x)
+    if hooks.accelerators and accelerators_in_use() and isinstance(array, ArrayImpl):
+        return _put_among_accelerators(array, place, array is x, may_alias)
     if (
         type(array) is not ArrayImpl
         and isinstance(array, ArrayImpl)
@@ -116,7 +138,7 @@ class _Placement:
         if (sharding := getattr(self, "_sharding", None)) is not None:
             return sharding
         mesh = settings.cotan_mesh
-        return SingleDeviceSharding(current_device()) if mesh is None else NamedSharding(mesh, PartitionSpec())
+        return SingleDeviceSharding(self.device) if mesh is None else NamedSharding(mesh, PartitionSpec())
 
     @property
     def committed(self: Any) -> bool:
@@ -126,7 +148,7 @@ class _Placement:
     @property
     def device(self: Any) -> Device:
         """The device that holds the array."""
-        return self._sharding._device if self.committed else current_device()
+        return self._sharding._device if self.committed else getattr(self, "_device", None) or current_device()
 
     @property
     def addressable_shards(self: Any) -> list[Shard]:
@@ -147,11 +169,11 @@ class _Placement:
     def to_device(self: Any, device: Any, *, stream: Any = None) -> ArrayImpl:
         """The array on another device."""
         if stream is not None:
-            raise NotImplementedError("to_device takes no stream on a CPU.")
+            raise NotImplementedError("to_device takes no stream: Cotan orders each device's work itself.")
         return device_put(self, device)
 
     def copy_to_host_async(self: Any) -> None:
-        """Start a copy to the host. On a CPU that only checks that the array still exists."""
+        """Start a copy to the host. This only checks that the array still exists; it is copied when it is read."""
         if self.is_deleted():
             self.block_until_ready()
 

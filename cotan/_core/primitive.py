@@ -9,6 +9,7 @@ import numpy as np
 from cotan._core import errors, hooks
 from cotan._core.array import ArrayImpl, to_array
 from cotan._core.config import settings
+from cotan._core.devices import accelerators_in_use
 from cotan._core.source import add_user_line
 from cotan._core.trace import Trace, Tracer, eval_trace, state
 from cotan._core.typing import Params
@@ -39,6 +40,7 @@ class Primitive:
     # Cotan's own primitives set these; see `lax/_builtin.py`.
     reference: Any = None  # (*numpy_arrays, **params) -> numpy arrays
     cache_types = False  # whether the shape rule depends on nothing but its arguments
+    compiles_eagerly = False  # whether an accelerator compiles it although it has no reference rule
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -120,13 +122,16 @@ class Primitive:
 
     def run(self, args: Sequence[Any], params: Params) -> Any:
         """Compute the primitive now."""
+        if hooks.accelerators and accelerators_in_use():
+            if (result := hooks.run_on_device(self, args, params)) is not NotImplemented:
+                return result
         reference = self.reference
         if reference is None:
-            return self.impl(*map(_concrete, args), **params)
+            return self.impl(*map(concrete, args), **params)
         values, avals = [], []
         for x in args:
             if type(x) is not ArrayImpl:
-                x = _concrete(x)
+                x = concrete(x)
                 if type(x) is not ArrayImpl and isinstance(x, ArrayImpl):
                     return hooks.run_on_mesh(self, args, params)
             value = x._value
@@ -158,7 +163,7 @@ def _wrap(primitive: Primitive, value: Any, aval: Any) -> ArrayImpl:
     return ArrayImpl(aval, value)
 
 
-def _concrete(x: Any) -> Any:
+def concrete(x: Any) -> Any:
     if isinstance(x, Tracer):
         raise errors.leaked_tracer(x)
     return to_array(x)

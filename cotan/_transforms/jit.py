@@ -16,7 +16,9 @@ from cotan._core.array import typeof
 from cotan._core.avals import ShapeDtypeStruct
 from cotan._core.config import settings
 from cotan._core.contexts import no_tracing
+from cotan._core.devices import accelerators_in_use, local_devices
 from cotan._core.jaxpr import ClosedJaxpr
+from cotan._core.sharding import SingleDeviceSharding
 from cotan._core.source import with_user_line
 from cotan._core.staging import DebugInfo, describe_function, function_name, hoist_tracers, trace_to_jaxpr
 from cotan._core.trace import Tracer, eval_trace, named_axis, state
@@ -114,6 +116,7 @@ class PjitFunction:
         functools.update_wrapper(self, fun, updated=("__dict__",) if type(fun) is types.FunctionType else ())
         self._fun, self._static, self._donated, self._inline = fun, static, donated, inline
         self._name = function_name(fun)
+        self._place: Any = None  # the sharding of the one device that it must run on
         self._traces = _traces_of(fun)
         self._shortcut: Callable[[Any, Any], Any] = never
         _jitted.add(self)
@@ -165,9 +168,13 @@ class PjitFunction:
         donated = self._donated_leaves(signature, jaxpr)
         if hooks.meshes_exist and (outputs := hooks.execute_on_mesh(jaxpr, leaves, donated)) is not None:
             return out_tree.unflatten(outputs)
+        if self._place is not None and accelerators_in_use():
+            from cotan._backends import routing
+
+            return out_tree.unflatten(routing.execute(jaxpr, leaves, donated, self._name, self._place))
         outputs = dispatch.execute(jaxpr, leaves, donated, self._name)
         # Making a shortcut takes as long as many calls, so a signature gets one only when it comes again.
-        key = (make_shortcut, donated)
+        key = (make_shortcut, donated, id(settings.key))
         if key not in jaxpr.memo or settings.cotan_interpret:
             jaxpr.memo[key] = None
         else:
@@ -249,8 +256,10 @@ def jit(
     which may then write results into its memory. `in_shardings` and `out_shardings` say how the positional arguments
     and the results lie on a mesh. Without `fun`, this gives a decorator.
     """
-    if backend not in (None, "cpu"):
-        raise RuntimeError(f"Unknown backend {backend!r}: only 'cpu' is available.")
+    if backend is not None:
+        if device is not None:
+            raise ValueError(f"jit takes a device or a backend, not both; got {device} and {backend!r}.")
+        device = local_devices(backend=backend)[0]
 
     def decorate(function: Callable[..., Any]) -> PjitFunction:
         check_callable(function)
@@ -262,7 +271,11 @@ def jit(
             from cotan._transforms.resharding import constrained
 
             function = constrained(function, static, in_shardings, out_shardings)
-        return PjitFunction(function, static, donated, inline)
+        jitted = PjitFunction(function, static, donated, inline)
+        places = {x._device for x in tree_flatten((in_shardings, out_shardings))[0] if type(x) is SingleDeviceSharding}
+        if device is not None or len(places) == 1:
+            jitted._place = SingleDeviceSharding(device or places.pop())
+        return jitted
 
     return decorate if fun is ... else decorate(fun)
 

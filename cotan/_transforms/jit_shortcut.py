@@ -11,8 +11,10 @@ import numpy as np
 
 from cotan._backends import dispatch
 from cotan._backends.cpu import allocator
+from cotan._core import hooks
 from cotan._core.array import ArrayImpl, is_array_like, to_array, typeof
 from cotan._core.config import settings
+from cotan._core.device_array import DeviceArray
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.trace import Tracer, eval_trace, state
 from cotan._core.tree import PyTreeDef, handler_for
@@ -126,11 +128,22 @@ class _Source:
             self.lines.append(f"{result}.aval, {result}._value = {self.given(aval)}, {value}")
         return results
 
+    def routed_call(self, leaves: list[str], jaxpr: ClosedJaxpr, donated: tuple[int, ...]) -> list[str]:
+        for x, aval in zip(leaves, map(self.given, jaxpr.in_avals)):
+            self.miss_if(
+                f"{x}.aval is not {aval} if type({x}) is {self.given(DeviceArray)} "
+                f"else {self.given(_elements)}({x}, {aval}) is None"
+            )
+        return self._executed(leaves, jaxpr, donated)
+
     def dispatched_call(self, leaves: list[str], jaxpr: ClosedJaxpr, donated: tuple[int, ...]) -> list[str]:
         for x, aval in zip(leaves, map(self.given, jaxpr.in_avals)):
             self.miss_if(
                 f"{x}.aval is not {aval} if type({x}) is Array else {self.given(_elements)}({x}, {aval}) is None"
             )
+        return self._executed(leaves, jaxpr, donated)
+
+    def _executed(self, leaves: list[str], jaxpr: ClosedJaxpr, donated: tuple[int, ...]) -> list[str]:
         results = self.assign(f"{self.given(dispatch.execute)}({self.given(jaxpr)}, [{', '.join(leaves)}], {donated})")
         return [f"{results}[{n}]" for n in range(len(jaxpr.outvars))]
 
@@ -139,11 +152,13 @@ def make_shortcut(
     jaxpr: ClosedJaxpr, in_tree: PyTreeDef, statics: Statics, out_tree: PyTreeDef, donated: tuple[int, ...]
 ) -> Callable[[Any, Any], Any]:
     """A function of `(args, kwargs)` that runs the jaxpr under the present options, or gives `MISS`."""
-    source, executable = _Source(), dispatch.executable_for(jaxpr, donated)
+    source = _Source()
     options = f"{source.given(settings)}.key is not {source.given(settings.key)}"
     source.miss_if(f"{source.given(state)}.trace is not {source.given(eval_trace)} or {options}")
     leaves = list(source.flatten(in_tree, statics))
-    if donated or dispatch.runs_behind(executable):
+    if hooks.accelerators:
+        results = source.routed_call(leaves, jaxpr, donated)
+    elif donated or dispatch.runs_behind(executable := dispatch.executable_for(jaxpr)):
         results = source.dispatched_call(leaves, jaxpr, donated)
     else:
         results = source.direct_call(leaves, executable)

@@ -246,7 +246,7 @@ def run_compiled(primitive: Primitive, body: ClosedJaxpr, args: Sequence[Any], p
 
 def with_types(values: Sequence[Any], avals: Sequence[Any]) -> list[ArrayImpl]:
     """New arrays with the weak types that a shape rule promised. Donating one spares the input that it may repeat."""
-    return [ArrayImpl(aval, x._numpy()) for x, aval in zip(values, avals, strict=True)]
+    return [x._alias(aval) for x, aval in zip(values, avals, strict=True)]
 
 
 @memoised

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from cotan import lax
-from cotan._core import dtypes
+from cotan._core import dtypes, hooks
 from cotan._core.array import Array, ArrayImpl, to_array
 from cotan._core.avals import ShapedArray
-from cotan._core.placement import device_put
+from cotan._core.placement import device_put, on_default_device
 from cotan._core.primitive import quietly
 from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
@@ -27,7 +27,9 @@ _NUMBERS = frozenset(dtypes.PYTHON_SCALARS)
 
 def placed(x: Array, device: Any) -> Array:
     """A new array as the user gets it, with the effect of a `device=` argument."""
-    return traced_scalar(x) if device is None else device_put(x, device)
+    if device is not None:
+        return device_put(x, device)
+    return traced_scalar(on_default_device(x) if hooks.accelerators else x)
 
 
 def _duplicate(x: Array) -> Array:

@@ -11,7 +11,9 @@ from cotan import numpy as jnp
 from cotan._core import devices, dtypes
 from cotan._core.array import Array, ArrayImpl, to_array
 from cotan._core.avals import ShapedArray
+from cotan._core.device_array import DeviceArray
 from cotan._core.errors import ConcretizationTypeError
+from cotan._core.sharding import SingleDeviceSharding
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer
 from cotan._core.typing import DType
@@ -23,7 +25,7 @@ __all__ = ["__array_api_version__", "__array_namespace_info__", "from_dlpack"]
 __array_api_version__ = "2024.12"
 STANDARD_DTYPES = tuple(dtype for dtype in dtypes.NUMPY_KINDS if dtype.isbuiltin == 1 and dtype != dtypes.float16)
 
-_DL_CPU = 1
+_DL_CPU, _DL_CUDA = 1, 2
 _DL_UINT, _DL_BFLOAT = 1, 4
 # Where the type code lies in each kind of capsule: 20 bytes into the tensor, which a version header may precede.
 _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
@@ -46,6 +48,13 @@ class _Export:
         self: Any, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
         """A DLPack capsule that shares the elements, read-only. A consumer too old to know that flag gets a copy."""
+        if type(self) is DeviceArray and (dl_device is None or tuple(dl_device) != (_DL_CPU, 0)):
+            if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+                raise BufferError(f"The array is on {self.device}, not on DLPack's {dl_device}. Use device_put first.")
+            source = self.__copy__() if copy else self
+            return self.device.client.to_dlpack(source.buffer(), self.aval, stream, max_version)
+        if type(self) is DeviceArray and copy is False:
+            raise BufferError(f"An array on {self.device} reaches the host only as a copy, but copy=False was given.")
         value = self.__array__()
         is_bfloat = dtypes.is_bfloat16(value.dtype)
         if copy is None and (max_version is None or max_version[0] < 1):
@@ -57,8 +66,8 @@ class _Export:
             _type_code(capsule).value = _DL_BFLOAT
         return capsule
 
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return _DL_CPU, 0
+    def __dlpack_device__(self: Any) -> tuple[int, int]:
+        return self.device.client.dlpack_device(self.device) if type(self) is DeviceArray else (_DL_CPU, 0)
 
     def __buffer__(self: Any, flags: int) -> memoryview:
         return self.__array__().data
@@ -101,6 +110,11 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
     """An array of another library's tensor. Memory is shared where it can be, so do not change the tensor later."""
     if not hasattr(x, "__dlpack__") or not hasattr(x, "__dlpack_device__"):
         raise TypeError(with_user_line(f"from_dlpack needs __dlpack__ and __dlpack_device__ methods; got {type(x)}."))
+    kind, number = x.__dlpack_device__()
+    if kind == _DL_CUDA:
+        source = devices.devices("gpu")[number]
+        buffer, aval = source.client.from_dlpack(x, source, copy)
+        return placed(DeviceArray(aval, buffer, source, SingleDeviceSharding(source)), device)
     found_bfloat = []
 
     def export(**options: Any) -> Any:

@@ -38,7 +38,11 @@ def _keys_from_words(words: np.ndarray, shape: Shape, dtype: KeyDType) -> ArrayI
     return ArrayImpl(ShapedArray(shape, dtype), words.view(dtype.storage).reshape(shape).copy())
 
 
-class _OnLeadingAxes(Builtin):
+class _OnKeys(Builtin):
+    compiles_eagerly = True  # `evaluate` has shortcuts that read keys on the host
+
+
+class _OnLeadingAxes(_OnKeys):
     """A primitive whose one operand's leading axes are also its result's."""
 
     def batch(self, args: Sequence[Any], dims: Sequence[int], **params: Any) -> tuple[Array, int]:
@@ -53,7 +57,7 @@ class RandomSeed(_OnLeadingAxes):
         return impl.seed_keys(to_array(seeds))
 
 
-class RandomWrap(Builtin):
+class RandomWrap(_OnKeys):
     def abstract(self, words: Any, *, impl: Generator) -> ShapedArray:
         return ShapedArray(impl.keys_shape(words), impl.dtype)
 
@@ -108,7 +112,7 @@ class RandomBits(_OnLeadingAxes):
         return _generator(keys).draw_bits(keys, bit_width, shape)
 
 
-class RandomFoldIn(Builtin):
+class RandomFoldIn(_OnKeys):
     """Keys and data broadcast, as the operands of `add` do."""
 
     def abstract(self, keys: Any, data: Any) -> ShapedArray:
