@@ -26,6 +26,7 @@ hooks.reduce_sum = lax.reduce_sum
 hooks.iota = lax.broadcasted_iota
 hooks.reshape = lax.reshape
 hooks.fill_beyond = _bounded.fill_beyond
+hooks.dim_as_value = _creation.dim_as_value
 
 _load_when_called("execute", "cotan._backends.dispatch")
 _load_when_called("accelerate", "cotan._backends.eager")

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 from cotan._core.avals import AbstractValue, ShapedArray
 from cotan._core.jaxpr import Atom, eval_jaxpr
-from cotan._core.sizes import bint
+from cotan._core.sizes import bint, max_dim, min_dim
 from cotan._core.trace import Trace, Tracer, ensure_compile_time_eval, eval_trace, set_current_trace
 
 __all__ = [
@@ -30,13 +30,3 @@ Value: TypeAlias = Any
 def eval_context() -> set_current_trace:
     """A context in which operations are computed at once, whatever transformations are running."""
     return set_current_trace(eval_trace)
-
-
-def max_dim(d1: int, d2: int) -> int:
-    """The larger of two sizes."""
-    return max(d1, d2)
-
-
-def min_dim(d1: int, d2: int) -> int:
-    """The smaller of two sizes."""
-    return min(d1, d2)

@@ -264,7 +264,7 @@ def to_array(x: ArrayLike) -> Any:
         return x
     aval = typeof(x)
     if type(x) in aval_handlers:
-        return x
+        return x.__jax_array__() if hasattr(type(x), "__jax_array__") else x  # a symbolic size, or a reference
     if isinstance(x, ShapeDtypeStruct):
         raise TypeError(with_user_line(f"{x} describes an array but holds no data. Use it with eval_shape or lower."))
     if type(x) is int or type(x) is float:

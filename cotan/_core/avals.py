@@ -153,10 +153,10 @@ def canonicalize_shape(shape: Any) -> Shape:
     try:
         sizes = tuple(map(operator.index, shape))
     except TypeError:
-        from cotan._core.sizes import dynamic_size
+        from cotan._core.sizes import canonical_size, dynamic_size
 
         if isinstance(shape, (tuple, list)) and any(dynamic_size(size) is not None for size in shape):
-            return tuple(canonicalize_shape((n,))[0] if dynamic_size(n) is None else dynamic_size(n) for n in shape)
+            return tuple(canonicalize_shape((n,))[0] if dynamic_size(n) is None else canonical_size(n) for n in shape)
         raise TypeError(
             with_user_line(
                 f"Shapes must be 1D sequences of concrete values of integer type, got {shape}.\n"

@@ -12,6 +12,7 @@ reduce_sum: Callable[..., Any]
 iota: Callable[..., Any]
 reshape: Callable[..., Any]
 fill_beyond: Callable[..., Any]
+dim_as_value: Callable[..., Any]
 add_primitive: Any
 
 # (closed_jaxpr, args) -> outputs: compile once, then run.

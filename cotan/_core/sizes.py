@@ -1,4 +1,4 @@
-"""Sizes that differ between the examples of a `vmap`, and the bounded integers that give them."""
+"""Sizes that are not numbers: symbolic ones, and those that differ between the examples of a `vmap`."""
 
 import collections
 import math
@@ -13,6 +13,7 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import SCALAR_AVALS, Array, ArrayImpl
 from cotan._core.config import settings
+from cotan._core.errors import InconclusiveDimensionOperation
 from cotan._core.source import is_user_file, with_user_line
 
 
@@ -43,6 +44,50 @@ class DynamicSize:
     """The base of sizes that are not known while tracing."""
 
     __slots__ = ()
+
+
+class SymbolicSize(DynamicSize):
+    """What shape rules need to know of `SymbolicDim`, which is imported only when one is made."""
+
+    __slots__ = ()
+
+    def extreme(self, operation: str, other: Any) -> Any:
+        """The "max" or the "min" of this size and another."""
+        raise NotImplementedError
+
+
+def is_symbolic(*sizes: Any) -> bool:
+    """Whether any of these is a symbolic size."""
+    return any(isinstance(size, SymbolicSize) for size in sizes)
+
+
+def definitely(compare: Callable[[Any, Any], Any], a: Any, b: Any) -> bool:
+    """Whether a comparison of two sizes is known to hold, whatever the values of their variables."""
+    try:
+        return bool(compare(a, b))
+    except InconclusiveDimensionOperation:
+        return False
+
+
+def max_dim(d1: Any, d2: Any) -> Any:
+    """The larger of two sizes, which may be symbolic."""
+    if isinstance(d1, SymbolicSize):
+        return d1.extreme("max", d2)
+    return d2.extreme("max", d1) if isinstance(d2, SymbolicSize) else max(d1, d2)
+
+
+def min_dim(d1: Any, d2: Any) -> Any:
+    """The smaller of two sizes, which may be symbolic."""
+    if isinstance(d1, SymbolicSize):
+        return d1.extreme("min", d2)
+    return d2.extreme("min", d1) if isinstance(d2, SymbolicSize) else min(d1, d2)
+
+
+def canonical_size(size: Any) -> Any:
+    """`dynamic_size`, for a shape. Compiled code relies on a symbolic one never being negative."""
+    if isinstance(size, SymbolicSize) and not size >= 0:  # type: ignore[operator]
+        raise TypeError(with_user_line(f"Shapes must have non-negative sizes, got {size}."))
+    return dynamic_size(size)
 
 
 def dynamic_size(x: Any) -> Any:

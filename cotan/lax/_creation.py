@@ -7,9 +7,10 @@ import numpy as np
 
 from cotan import lax  # for the modules that import this one
 from cotan._core import dtypes, hooks
-from cotan._core.array import Array, ArrayImpl, scalar, typeof
+from cotan._core.array import Array, ArrayImpl, scalar, to_array, typeof
 from cotan._core.avals import ShapedArray, canonicalize_shape
 from cotan._core.sharding import with_out_sharding
+from cotan._core.sizes import is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape, ShapeLike
 from cotan.lax._builtin import Builtin
@@ -123,7 +124,34 @@ def empty(shape: ShapeLike, dtype: DTypeLike, *, out_sharding: Any = None) -> Ar
     return zeros(ShapedArray(as_shape(shape), dtypes.checked(dtype)))
 
 
+class DimAsValue(Builtin):
+    """The value of the size `dim`, as a weakly typed integer scalar. It is an int once the program is specialized."""
+
+    def abstract(self, *, dim: Any, dtype: DType) -> ShapedArray:
+        if dtypes.kind(dtype) != "i" or not (type(dim) is int or is_symbolic(dim)):
+            raise TypeError(f"dim_as_value takes a size and a signed integer dtype, but got {dim!r} and {dtype}.")
+        return ShapedArray((), dtype, True)
+
+    def reference(self, *, dim: Any, dtype: DType) -> np.ndarray:
+        if is_symbolic(dim):
+            raise ValueError(
+                with_user_line(f"The size '{dim}' has a value only inside the function that it is traced for.")
+            )
+        return np.array((dim + 2**63) % 2**64 - 2**63).astype(dtype)
+
+
+dim_as_value_p = DimAsValue("dim_as_value")
+
+
+def dim_as_value(dim: Any) -> Array:
+    """A size, which may be symbolic, as a weakly typed integer scalar."""
+    return dim_as_value_p.bind(dim=dim, dtype=dtypes.default_int()) if is_symbolic(dim) else to_array(dim)
+
+
 def shape_as_value(shape: ShapeLike) -> Array:
     """A shape as a vector of integers."""
-    sizes = np.array(canonicalize_shape(shape), dtypes.default_int())
+    shape = canonicalize_shape(shape)
+    if is_symbolic(*shape):
+        return lax.concatenate([filled((1,), dim_as_value(size), dtypes.default_int()) for size in shape], 0)
+    sizes = np.array(shape, dtypes.default_int())
     return ArrayImpl(typeof(sizes), sizes)

@@ -1,0 +1,143 @@
+"""Bounds on polynomials of sizes. They are always true, though not always the tightest."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cotan._core.symbolic.polynomials import Atom, Monomial, Polynomial, cancel, combine, multiply, polynomial_of
+
+Bound = Any  # an int, or an infinity
+Interval = tuple[Bound, Bound]
+
+_DEPTH = 4  # how many facts one proof may chain
+_STEPS = 400  # how many polynomials one search may look at
+
+
+def _interval_of(dim: Any) -> Interval:
+    return (dim, dim) if type(dim) is int else dim.bounds()
+
+
+def _product(a: Interval, b: Interval) -> Interval:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return min(corners), max(corners)
+
+
+def _operation_interval(operation: str, left: Interval, right: Interval) -> Interval:
+    if operation in ("max", "min"):
+        choose = max if operation == "max" else min
+        return choose(left[0], right[0]), choose(left[1], right[1])
+    if operation == "mod":
+        if right[0] >= 0:
+            return 0, max(0, min(right[1] - 1, left[1] if left[0] >= 0 else math.inf))
+        return (right[0] + 1, 0) if right[1] < 0 else (-math.inf, math.inf)
+    if right[0] < 0:
+        return -math.inf, math.inf
+    # A division by zero has no value to bound, so the divisor is at least 1.
+    corners = [x if abs(x) == math.inf else -(x < 0) if y == math.inf else x // max(y, 1) for x in left for y in right]
+    return min(corners), max(corners)
+
+
+class Prover:
+    """Finds lower bounds, given polynomials that are known not to be negative."""
+
+    def __init__(self) -> None:
+        self._facts: list[Polynomial] = []
+        self._ranges: dict[Monomial, Interval] = {}
+
+    def assume(self, fact: Polynomial) -> None:
+        """Take it that `fact >= 0`."""
+        monomials = [monomial for monomial in fact if monomial]
+        if len(monomials) == 1:
+            monomial, constant = monomials[0], fact.get((), 0)
+            low, high = self._ranges.get(monomial, (-math.inf, math.inf))
+            if fact[monomial] > 0:
+                self._ranges[monomial] = max(low, -(constant // fact[monomial])), high
+            else:
+                self._ranges[monomial] = low, min(high, constant // -fact[monomial])
+        else:
+            self._facts.append(fact)
+
+    def bounds(self, polynomial: Polynomial) -> Interval:
+        if len(polynomial) - (() in polynomial) == 1 and not self._facts:
+            return self._by_terms(polynomial), -self._by_terms(combine({}, polynomial, -1))
+        return self.lowest(polynomial), -self.lowest(combine({}, polynomial, -1))
+
+    def lowest(self, polynomial: Polynomial) -> Bound:
+        # Short proofs come first, so that a fruitless long search cannot use up the steps that they need.
+        steps = [_STEPS]
+        return max(self._search(polynomial, depth, steps) for depth in (1, 2, _DEPTH))
+
+    def _interval(self, monomial: Monomial) -> Interval:
+        if len(monomial) != 1:
+            low, high = 1, 1
+            for atom in monomial:
+                low, high = _product((low, high), self._interval((atom,)))
+        elif type(atom := monomial[0]) is str:
+            low, high = 1, math.inf  # type: ignore[assignment]
+        else:
+            low, high = _operation_interval(atom[0], _interval_of(atom[1]), _interval_of(atom[2]))
+        known = self._ranges.get(monomial)
+        return (low, high) if known is None else (max(low, known[0]), min(high, known[1]))
+
+    def _by_terms(self, polynomial: Polynomial) -> Bound:
+        return sum(
+            coefficient * self._interval(monomial)[coefficient < 0] for monomial, coefficient in polynomial.items()
+        )
+
+    def _search(self, polynomial: Polynomial, depth: int, steps: list[int]) -> Bound:
+        best = self._by_terms(polynomial)
+        steps[0] -= 1
+        if depth == 0 or steps[0] < 0:
+            return best
+        for monomial, coefficient in polynomial.items():
+            # Taking away a multiple of something that is not negative cancels this term.
+            for fact in self._facts_about(monomial):
+                if steps[0] >= 0 and fact.get(monomial, 0) * coefficient > 0:
+                    scale = abs(fact[monomial])
+                    found = self._search(combine(polynomial, fact, -abs(coefficient), scale), depth - 1, steps)
+                    best = max(best, found if abs(found) == math.inf else -(-found // scale))
+            # A maximum or a minimum is one of its operands.
+            for atom in monomial:
+                if steps[0] >= 0 and type(atom) is tuple and atom[0] in ("max", "min"):
+                    cases = [_replace(polynomial, atom, polynomial_of(operand)) for operand in atom[1:]]
+                    best = max(best, min(self._search(case, depth - 1, steps) for case in cases))
+        return best
+
+    def _facts_about(self, monomial: Monomial) -> Iterator[Polynomial]:
+        yield from self._facts
+        for atom in dict.fromkeys(monomial):
+            rest = cancel(monomial, (atom,)) or ()
+            if not rest:
+                yield from _definition(atom)
+            elif self._interval(rest)[0] >= 0:
+                low = self._interval((atom,))[0]
+                above = [] if low == -math.inf else [combine({(atom,): 1}, {(): low}, -1)]
+                for fact in (*above, *_definition(atom), *(fact for fact in self._facts if (atom,) in fact)):
+                    yield multiply(fact, {rest: 1})
+                if type(atom) is tuple:
+                    yield from _definition(atom)
+
+
+def _definition(atom: Atom) -> Sequence[Polynomial]:
+    """What follows from the meaning of an operation, as polynomials that are not negative."""
+    if type(atom) is str:
+        return ()
+    operation, value, left, right = atom[0], {(atom,): 1}, polynomial_of(atom[1]), polynomial_of(atom[2])
+    if operation == "max":
+        return combine(value, left, -1), combine(value, right, -1)
+    if operation == "min":
+        return combine(left, value, -1), combine(right, value, -1)
+    if _interval_of(atom[2])[0] < 1:
+        return ()
+    remainder = value if operation == "mod" else combine(left, multiply(value, right), -1)
+    facts = [remainder, combine(combine(right, remainder, -1), {(): -1})]
+    return [*facts, combine(left, value, -1)] if _interval_of(atom[1])[0] >= 0 else facts
+
+
+def _replace(polynomial: Polynomial, atom: Atom, value: Polynomial) -> Polynomial:
+    """The polynomial with `value` for one occurrence of `atom` in each term."""
+    result: Polynomial = {}
+    for monomial, coefficient in polynomial.items():
+        rest = cancel(monomial, (atom,))
+        result = combine(result, {monomial: 1} if rest is None else multiply({rest: 1}, value), coefficient)
+    return result
