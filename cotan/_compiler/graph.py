@@ -45,12 +45,13 @@ class Control(NamedTuple):
 
 
 class Node:
-    __slots__ = ("op", "args", "shape", "size", "dtype", "attr", "block", "id", "span")
+    __slots__ = ("op", "args", "shape", "size", "dtype", "attr", "block", "id", "span", "origin")
 
     def __init__(self, op: str, args: tuple["Node", ...], shape: Shape, dtype: str, attr: Any, block: "Block") -> None:
         self.op, self.args, self.shape, self.dtype, self.attr, self.block = op, args, shape, dtype, attr, block
         self.size = math.prod(shape)
         self.id = 0
+        self.origin: Any = None  # see `origins.py`
         self.span: Any = elements.LIMITS[dtype]  # see `ranges.py`; narrowed only for scalar integers and constants
 
     @property
@@ -116,6 +117,7 @@ class Graph:
     def __init__(self) -> None:
         self.main = self.block = Block(None)
         self.nodes: list[Node] = []
+        self.origin: Any = None  # of the nodes that are being made
         self._shared: dict[Any, Node] = {}
 
     def fresh(self, op: str, args: Iterable[Node], shape: Shape, dtype: str, attr: Any = None) -> Node:
@@ -123,7 +125,7 @@ class Graph:
         node = Node(op, tuple(args), shape, dtype, attr, self.block)
         if node.size > MAX_SIZE:
             raise MemoryError(f"An array of shape {shape} is too large to compile; the limit is 2**48 elements.")
-        node.id = len(self.nodes)
+        node.id, node.origin = len(self.nodes), self.origin
         self.nodes.append(node)
         return node
 

@@ -211,7 +211,11 @@ class _BlockPlanner:
         for node in self.ordering:
             self._add(node)
         copies = self.deliver(homes)
-        computed = [self._step(position) for position, task in enumerate(self.tasks) if task.nodes]
+        computed = []
+        for position, task in enumerate(self.tasks):
+            if task.nodes:
+                computed.append(self._step(position))
+                computed[-1].nodes = task.nodes
         return tile_steps([*computed, *copies], self.block, self.planner.machine)
 
     def _step(self, position: int) -> Step:

@@ -43,4 +43,6 @@ def with_repacking(call: Call, block: Block, machine: Machine) -> list[Call]:
         copy = Kernel(tuple(extents), tuple(loads), tuple(writes), tuple((x.dtype, x.size) for x in slots))
         copies.append(Call(copy, slots, *schedule_kernel(copy, machine)))
     kernel = kernel._replace(ops=tuple(ops), slots=tuple((x.dtype, x.size) for x in buffers))
-    return [*copies, Call(kernel, buffers, schedule, call.cycles)]
+    repacked = Call(kernel, buffers, schedule, call.cycles)
+    repacked.nodes = call.nodes
+    return [*copies, repacked]

@@ -40,6 +40,7 @@ class Step:
     scratch_offset = 0
     cycles: float = 0
     parallel = False
+    nodes: Sequence[Any] = ()  # those of the graph that it stores; a copy or a fill that planning added has none
 
     def blocks(self) -> Sequence[list["Step"]]:
         return ()
@@ -134,6 +135,13 @@ class Barrier(Step):
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         self.reads = self.writes = set(buffers)
+
+
+class Mark(Step):
+    """Tells the profiler that its part `number` of the program has just ended."""
+
+    def __init__(self, number: int) -> None:
+        self.number, self.reads, self.writes = number, set(), set()
 
 
 class Plan(NamedTuple):

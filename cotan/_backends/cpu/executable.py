@@ -11,7 +11,7 @@ import numpy as np
 
 from cotan._backends import disk_cache
 from cotan._backends.cpu import allocator, helpers, linker
-from cotan._backends.cpu.program_code import emit_program, needs_arena
+from cotan._backends.cpu.program_code import ModuleWriter, emit_program, needs_arena
 from cotan._backends.cpu.runtime import runtime
 from cotan._backends.cpu.target import Target, target_for, thread_count
 from cotan._compiler import listing, steps
@@ -55,9 +55,12 @@ def _debugging(stage: str) -> bool:
 class Lowering:
     """A jaxpr on its way to machine code. `times` has the seconds that each pass took."""
 
-    def __init__(self, jaxpr: ClosedJaxpr, donated: Sequence[int] = ()) -> None:
+    variant = ""  # tells apart the code of a subclass that changes the plan
+    writer = ModuleWriter
+
+    def __init__(self, jaxpr: ClosedJaxpr, donated: Sequence[int] = (), target: Target | None = None) -> None:
         self.jaxpr, self.donated, self.times = jaxpr, tuple(donated), dict[str, float]()
-        self.target, self.threads = target_for(settings.cotan_cpu_target), thread_count()
+        self.target, self.threads = target or target_for(settings.cotan_cpu_target), thread_count()
         self.machine = Machine(self.target.vector_bytes, self.target.registers, self.threads, self.target.paired)
         self.graph: Graph = self._timed("translate", translate, jaxpr, self.machine)
         self.nodes: list[Node] = self._timed("simplify", simplify, self.graph)
@@ -75,7 +78,8 @@ class Lowering:
 
     @functools.cached_property
     def module(self) -> Any:
-        return self._timed("emit", emit_program, self.plan, len(self.jaxpr.invars), len(self.constants), self.target)
+        counts = len(self.jaxpr.invars), len(self.constants)
+        return self._timed("emit", emit_program, self.plan, *counts, self.target, self.writer)
 
     def _compile(self) -> tuple[dict[str, Any], list[bytes]]:
         plan, module = self.plan, self.module
@@ -116,7 +120,7 @@ class Lowering:
             listing.report("kernels", listing.plan_text(self.plan))
         if _debugging("llvm"):
             listing.report("llvm", self.module.text())
-        key = linker.cache_key(self.target, f"{self.threads} {self.donated} {text}")
+        key = linker.cache_key(self.target, f"{self.variant} {self.threads} {self.donated} {text}")
         with linker.lock:
             if key not in _loaded:
                 if (entry := disk_cache.read(key)) is None:

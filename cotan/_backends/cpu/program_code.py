@@ -25,6 +25,7 @@ _POLL_CYCLES = 1e8
 _TASK = "ptr %arguments, i64 %task, ptr %scratch"
 _RUNTIME = """declare void @cotan_parallel(ptr, ptr, ptr, i64, ptr, i64)
 declare i32 @cotan_poll(ptr)
+declare void @cotan_mark(ptr, i64)
 declare i32 @cotan_callback(ptr, i64, ptr)
 """
 
@@ -56,7 +57,7 @@ class Module(NamedTuple):
         return [*map(self.text, parts), *[f"{COLD}\n{self.text(cold)}"] * bool(cold)]
 
 
-class _Module:
+class ModuleWriter:
     def __init__(self, plan: Plan, target: Target) -> None:
         self.plan, self.target = plan, target
         self.functions: dict[
@@ -132,7 +133,9 @@ class _Module:
 class _Driver:
     """Writes the steps of a block into the entry function, or into the task function of a parallel loop."""
 
-    def __init__(self, module: _Module, f: Function, pointers: dict[Buffer, Any], arena: str, is_entry: bool) -> None:
+    def __init__(
+        self, module: ModuleWriter, f: Function, pointers: dict[Buffer, Any], arena: str, is_entry: bool
+    ) -> None:
         self.module, self.f, self.pointers, self.arena, self.is_entry = module, f, pointers, arena, is_entry
         self.operations = module.operations(f)
         self.swapped: dict[Buffer, str] = {}  # variables that hold where a buffer is in this step of a loop
@@ -198,6 +201,9 @@ class _Driver:
 
     def _barrier(self, step: steps.Barrier) -> None:
         pass
+
+    def _mark(self, step: steps.Mark) -> None:
+        self.f.do(f"call void @cotan_mark(ptr %context, i64 {step.number})")
 
     def _call(self, step: steps.Call) -> None:
         pointers = [self.pointer(buffer) for buffer in step.buffers]
@@ -318,8 +324,8 @@ def needs_arena(plan: Plan) -> bool:
     return plan.arena > STACK_ARENA or plan.thread_scratch > 0
 
 
-def emit_program(plan: Plan, inputs: int, constants: int, target: Target) -> Module:
-    module, f = _Module(plan, target), Function()
+def emit_program(plan: Plan, inputs: int, constants: int, target: Target, writer: type = ModuleWriter) -> Module:
+    module, f = writer(plan, target), Function()
     last = inputs + constants + len(plan.outputs)
     arena = (
         f(f"load ptr, ptr {f.offset('%buffers', last, 'ptr')}") if needs_arena(plan) else f.alloca("i8", plan.arena, 64)

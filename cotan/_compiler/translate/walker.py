@@ -56,14 +56,15 @@ class Walker:
         self._expansions: dict[Any, ClosedJaxpr] = {}
 
     def walk(self, closed: ClosedJaxpr, args: Sequence[Parts]) -> list[Parts]:
-        jaxpr, outer = closed.jaxpr, self.jaxpr
+        jaxpr, outer, caller = closed.jaxpr, self.jaxpr, self.graph.origin
         env = dict(zip(jaxpr.constvars, map(self.constant, closed.consts), strict=True))
         env.update(zip(jaxpr.invars, args, strict=True))
         self.jaxpr = jaxpr
         for eqn in jaxpr.eqns:
+            self.graph.origin = eqn, jaxpr, caller
             inputs = [self.constant(x.val) if type(x) is Literal else env[x] for x in eqn.invars]
             env.update(zip(eqn.outvars, self._equation(eqn, inputs), strict=True))
-        self.jaxpr = outer
+        self.jaxpr, self.graph.origin = outer, caller
         return [self.constant(x.val) if type(x) is Literal else env[x] for x in jaxpr.outvars]
 
     def _equation(self, eqn: JaxprEqn, inputs: list[Parts]) -> Sequence[Parts]:
