@@ -13,6 +13,7 @@ from cotan._core.jaxpr import ClosedJaxpr
 
 Buffer = Any  # an array's elements on a device; the memory is freed with the last reference to it
 Program = Callable[[list[Buffer]], Sequence[Buffer]]
+MeshProgram = Callable[[list[list[Buffer]]], Sequence[Sequence[Buffer]]]  # with a list for each device
 
 # Each has `start(name) -> Platform`, which raises a RuntimeError that says what to do if there is no such device.
 _MODULES = {
@@ -23,7 +24,7 @@ _MODULES = {
 
 
 class Platform(abc.ABC):
-    """The accelerators of one kind. A buffer holds elements of dtype `aval.storage`, and may still be being computed."""
+    """The accelerators of one kind. A buffer holds elements of dtype `aval.storage`, perhaps not yet computed."""
 
     name: str  # as `jax_platforms` has it, such as "cuda"
     platform: str  # as `device.platform` has it, such as "gpu"
@@ -56,6 +57,10 @@ class Platform(abc.ABC):
     def compile_operation(self, jaxpr: ClosedJaxpr, device: Device) -> Program:
         """Like `compile`, for the one equation of an eager operation."""
         return self.compile(jaxpr, (), device)
+
+    def compile_together(self, jaxpr: ClosedJaxpr, devices: Sequence[Device]) -> MeshProgram:
+        """A per-device program for a mesh. Its collectives are `exchange` equations, which number the devices thus."""
+        raise NotImplementedError(f"A mesh of {self.name} devices cannot run programs. Use one device at a time.")
 
     @abc.abstractmethod
     def memory_stats(self, device: Device) -> dict[str, int] | None:

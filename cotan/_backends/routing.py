@@ -20,7 +20,8 @@ from cotan._core.trace import eval_trace, set_current_trace
 from cotan._core.typing import Params
 
 
-def _compiled(jaxpr: ClosedJaxpr, compile: Callable[..., Program], *args: Any) -> Program:
+def compiled(jaxpr: ClosedJaxpr, compile: Callable[..., Any], *args: Any) -> Any:
+    """`compile(jaxpr, *args)`, with the checks that `debug_nans` asks for."""
     with set_current_trace(eval_trace), host:  # constants are folded on the host
         if settings.jax_debug_nans or settings.jax_debug_infs:
             jaxpr = hooks.instrument(jaxpr)
@@ -35,7 +36,7 @@ def program_on(device: Device, jaxpr: ClosedJaxpr, donated: tuple[int, ...] = ()
     if program is None:
         if settings.jax_log_compiles:
             logging.getLogger("cotan").warning("Compiling %s for arguments of types %s.", name, jaxpr.in_avals)
-        program = jaxpr.memo[key] = _compiled(jaxpr, device.client.compile, donated, device)
+        program = jaxpr.memo[key] = compiled(jaxpr, device.client.compile, donated, device)
     return program
 
 
@@ -98,7 +99,7 @@ def _operation(
 
     with set_current_trace(eval_trace), host:
         jaxpr = trace_closed(apply, avals)
-    return _compiled(jaxpr, device.client.compile_operation, device), jaxpr.out_avals
+    return compiled(jaxpr, device.client.compile_operation, device), jaxpr.out_avals
 
 
 def _is_hashable(value: Any) -> bool:

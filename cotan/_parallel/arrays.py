@@ -9,6 +9,7 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import ArrayImpl, to_array
 from cotan._core.avals import ShapedArray, canonicalize_shape
+from cotan._core.device_array import DeviceArray, moved
 from cotan._core.devices import Device
 from cotan._core.placement import Shard, device_put
 from cotan._core.sharding import Index, NamedSharding, Sharding, SingleDeviceSharding, typed
@@ -16,9 +17,19 @@ from cotan._core.source import with_user_line
 from cotan._core.tree import broadcast_prefix, tree_flatten
 from cotan._core.typing import DTypeLike, PyTree, Shape
 
+Block = Any  # a NumPy array for a CPU, and a `DeviceArray` for an accelerator
+
 
 def _corner(index: Index) -> tuple[int, ...]:
     return tuple(part.start or 0 for part in index)
+
+
+def _elements(block: Block) -> np.ndarray:
+    return block._numpy() if isinstance(block, DeviceArray) else block
+
+
+def _block_on(device: Device, array: ArrayImpl) -> Block:
+    return array._numpy() if device.client is None else moved(array, device, None)
 
 
 class ShardedArray(ArrayImpl):
@@ -28,11 +39,11 @@ class ShardedArray(ArrayImpl):
     is_fully_addressable = property(lambda self: self._sharding.is_fully_addressable)
     is_fully_replicated = property(lambda self: self._sharding.is_fully_replicated)
 
-    def __init__(self, aval: ShapedArray, sharding: NamedSharding, blocks: dict[Device, np.ndarray]) -> None:
+    def __init__(self, aval: ShapedArray, sharding: NamedSharding, blocks: dict[Device, Block]) -> None:
         self.aval, self._value, self._sharding = typed(aval, sharding), None, sharding
-        self._blocks: dict[Device, np.ndarray] | None = blocks
+        self._blocks: dict[Device, Block] | None = blocks
 
-    def blocks(self) -> dict[Device, np.ndarray]:
+    def blocks(self) -> dict[Device, Block]:
         if self._blocks is None:
             ArrayImpl._numpy(self)  # raises the error for a deleted array
         return self._blocks or {}
@@ -40,7 +51,7 @@ class ShardedArray(ArrayImpl):
     def _numpy(self) -> np.ndarray:
         blocks = self.blocks()
         if blocks and self.is_fully_replicated:
-            return next(iter(blocks.values()))
+            return _elements(next(iter(blocks.values())))
         indices = self._sharding.devices_indices_map(self.shape)
         if {_corner(indices[device]) for device in blocks} != set(map(_corner, indices.values())):
             raise RuntimeError(
@@ -51,12 +62,17 @@ class ShardedArray(ArrayImpl):
             )
         whole = np.empty(self.shape, self.aval.storage)
         for device, block in reversed(blocks.items()):  # where replicas differ, the first one counts
-            whole[indices[device]] = block
+            whole[indices[device]] = _elements(block)
         return whole
 
     def block_until_ready(self) -> "ShardedArray":
-        self.blocks()
+        for device, block in self.blocks().items():
+            if device.client is not None:
+                block.block_until_ready()
         return self
+
+    def is_ready(self) -> bool:
+        return all(device.client is None or block.is_ready() for device, block in (self._blocks or {}).items())
 
     def delete(self) -> None:
         self._blocks = None
@@ -76,7 +92,8 @@ class ShardedArray(ArrayImpl):
         for device, index in self._sharding.devices_indices_map(self.shape).items():
             data: Any = None
             if device in blocks:
-                data = ArrayImpl(self.aval.update(shape=blocks[device].shape), blocks[device])
+                aval = self.aval.update(shape=blocks[device].shape)
+                data = ArrayImpl(aval, blocks[device]) if device.client is None else blocks[device]._alias(aval)
                 data._sharding = SingleDeviceSharding(device)
             shards.append(Shard(device, index, replicas[_corner(index)], data))
             replicas[_corner(index)] += 1
@@ -109,8 +126,13 @@ def _for_each_block(shape: Shape, sharding: Sharding, make: Callable[[Index], An
 def distribute(x: Any, sharding: NamedSharding) -> ShardedArray:
     """Cut up an array of which this process can read every element."""
     array = to_array(x)
+    if type(array) is DeviceArray and sharding.is_fully_replicated:
+        return ShardedArray(array.aval, sharding, {d: _block_on(d, array) for d in sharding.addressable_devices})
     whole = array._numpy()
     blocks = _for_each_block(array.shape, sharding, lambda index: np.array(whole[(*index, ...)], order="C"))
+    for device, block in blocks.items():
+        if device.client is not None:
+            blocks[device] = _block_on(device, ArrayImpl(array.aval.update(shape=block.shape), block))
     return ShardedArray(array.aval, sharding, blocks)
 
 
@@ -130,7 +152,7 @@ def _from_blocks(shape: Shape, sharding: Sharding, arrays: dict[Device, Any], dt
             )
     if not isinstance(sharding, NamedSharding):
         return device_put(first, sharding)
-    return ShardedArray(aval, sharding, {device: array._numpy() for device, array in arrays.items()})
+    return ShardedArray(aval, sharding, {device: _block_on(device, array) for device, array in arrays.items()})
 
 
 def make_array_from_callback(
@@ -210,5 +232,5 @@ def local_part(x: ShardedArray) -> ArrayImpl:
     local = np.empty([size * len(mine) for size, mine in zip(block, held)], x.aval.storage)
     for device, index in x._sharding.addressable_devices_indices_map(x.shape).items() if local.size else ():
         starts = [mine.index(start // size) * size for start, mine, size in zip(_corner(index), held, block)]
-        local[tuple(slice(start, start + size) for start, size in zip(starts, block))] = x.blocks()[device]
+        local[tuple(slice(start, start + size) for start, size in zip(starts, block))] = _elements(x.blocks()[device])
     return ArrayImpl(x.aval.update(shape=local.shape), local)

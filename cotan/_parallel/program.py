@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from cotan._backends import dispatch
+from cotan._backends import dispatch, routing
 from cotan._backends.cpu.target import thread_count
 from cotan._core import config, dtypes
 from cotan._core.array import ArrayImpl, to_array
 from cotan._core.avals import ShapedArray
 from cotan._core.config import settings
-from cotan._core.devices import job
+from cotan._core.device_array import DeviceArray
+from cotan._core.devices import host, job
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.mesh import with_devices
 from cotan._core.sharding import UNCONSTRAINED, NamedSharding, checked_axes
@@ -171,7 +172,7 @@ class Program:
 
     def executable(self) -> Any:
         if settings.key not in self._executables:
-            with self.threads():
+            with self.threads(), host:
                 executable = dispatch.executable_for(self.local)
             self._executables[settings.key] = executable
         return self._executables[settings.key]
@@ -179,10 +180,41 @@ class Program:
     def _interpret(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [to_array(x)._numpy() for x in self.local(*map(ArrayImpl, self.local.in_avals, inputs))]
 
-    def _blocks(self, x: Any, sharding: NamedSharding) -> dict[Any, np.ndarray]:
+    def _blocks(self, x: Any, sharding: NamedSharding) -> dict[Any, Any]:
         if type(x) is ShardedArray and (x._sharding is sharding or x._sharding == sharding):
             return x.blocks()
         return distribute(x, sharding.update(mesh=with_devices(sharding.mesh, *self.grid.meshes))).blocks()
+
+    def _on_accelerators(self, devices: Sequence[Any], blocks: list[dict[Any, Any]]) -> list[list[DeviceArray]]:
+        platform = devices[0].client
+        if any(device.client is not platform for device in devices):
+            raise ValueError(with_user_line(f"A mesh needs devices of one kind, but this one has {list(devices)}."))
+        if settings.key not in self._executables:
+            aval = self.local.in_avals[0]
+            positions = [platform.put(np.array(n, np.int32), aval, device) for n, device in enumerate(devices)]
+            program = routing.compiled(self.local, platform.compile_together, devices)
+            self._executables[settings.key] = program, positions
+        program, positions = self._executables[settings.key]
+        inputs = [[first, *[block[device].buffer() for block in blocks]] for first, device in zip(positions, devices)]
+        return [
+            [DeviceArray(aval, buffer, device) for aval, buffer in zip(self.local.out_avals, buffers)]
+            for device, buffers in zip(devices, program(inputs))
+        ]
+
+    def _on_cpus(self, devices: Sequence[Any], mine: list[int], blocks: list[dict[Any, Any]], interpret: bool) -> Any:
+        communicates = COMMUNICATES <= self.local.effects
+        if mine and communicates and job.processes > 1:
+            self.transport.agree(self)
+        run = self._interpret if interpret or not mine else self.executable()
+
+        def work(position: int) -> list[np.ndarray]:
+            with host:
+                return run([np.array(position, np.int32), *[block[devices[position]] for block in blocks]])
+
+        with set_current_trace(eval_trace):
+            if len(mine) <= 1 or (interpret and not communicates):
+                return list(map(work, mine))
+            return run_together(len(devices), work)
 
     def __call__(self, args: Sequence[Any], interpret: bool = False) -> list[ShardedArray]:
         devices = self.grid.devices
@@ -192,20 +224,10 @@ class Program:
             )
         blocks = list(map(self._blocks, args, self.in_shardings))
         mine = [n for n, device in enumerate(devices) if device.process_index == job.index]
-        communicates = COMMUNICATES <= self.local.effects
-        if mine and communicates and job.processes > 1:
-            self.transport.agree(self)
-        interpret = interpret or settings.cotan_interpret
-        run = self._interpret if interpret or not mine else self.executable()
-
-        def work(position: int) -> list[np.ndarray]:
-            return run([np.array(position, np.int32), *[block[devices[position]] for block in blocks]])
-
-        with set_current_trace(eval_trace):
-            if len(mine) <= 1 or (interpret and not communicates):
-                results = list(map(work, mine))
-            else:
-                results = run_together(len(devices), work)
+        if any(device.client for device in devices):
+            results = self._on_accelerators(devices, blocks)
+        else:
+            results = self._on_cpus(devices, mine, blocks, interpret or settings.cotan_interpret)
         return [
             ShardedArray(aval, sharding, {devices[position]: found[n] for position, found in zip(mine, results)})
             for n, (aval, sharding) in enumerate(zip(self.out_avals, self.out_shardings))
