@@ -33,7 +33,7 @@ def lower(jaxpr: ClosedJaxpr, donated: Sequence[int] = (), kind: Callable[..., L
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """The compiler makes many objects that live until it ends, and looking for garbage among them is wasted time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -52,7 +52,7 @@ def executable_for(jaxpr: ClosedJaxpr, donated: tuple[int, ...] = (), name: str 
     if executable is None:
         if settings.jax_log_compiles:
             logging.getLogger("cotan").warning("Compiling %s for arguments of types %s.", name, jaxpr.in_avals)
-        with set_current_trace(eval_trace), _without_collection():
+        with set_current_trace(eval_trace), without_collection():
             executable = jaxpr.memo[key] = Executable(lower(jaxpr, donated))
     return executable
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cotan._core import errors, hooks
+from cotan._core import errors, events, hooks
 from cotan._core.array import ArrayImpl, to_array, typeof
 from cotan._core.avals import ShapeDtypeStruct
 from cotan._core.config import settings
@@ -157,6 +157,8 @@ def trace_to_jaxpr(
     function: Callable[..., Sequence[Any]], avals: Sequence[Any], debug: DebugInfo | None = None
 ) -> tuple[Jaxpr, list[Any]]:
     """Trace a function from flat arguments to flat results. Its constants may be tracers of outer transformations."""
+    if events.recorder is not None and debug is not None:
+        function = events.recorder.timed_trace(function, debug)
     previous = state.trace
     trace = StagingTrace(previous, debug)
     state.trace = trace

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from cotan._backends import dispatch, eager
 from cotan._backends.cpu.executable import forget_programs
-from cotan._core import hooks
+from cotan._core import events, hooks
 from cotan._core.array import typeof
 from cotan._core.avals import ShapeDtypeStruct
 from cotan._core.config import settings
@@ -175,7 +175,7 @@ class PjitFunction:
         outputs = dispatch.execute(jaxpr, leaves, donated, self._name)
         # Making a shortcut takes as long as many calls, so a signature gets one only when it comes again.
         key = (make_shortcut, donated, id(settings.key))
-        if key not in jaxpr.memo or settings.cotan_interpret:
+        if key not in jaxpr.memo or events.recorder or settings.cotan_interpret:
             jaxpr.memo[key] = None
         else:
             shortcut = jaxpr.memo[key] or make_shortcut(jaxpr, signature.tree, signature.statics, out_tree, donated)
@@ -306,6 +306,12 @@ def make_jaxpr(
 def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The shapes and dtypes of `fun`'s results, without computing them. Arguments may be `ShapeDtypeStruct`s."""
     return (fun if type(fun) is PjitFunction else jit(fun)).eval_shape(*args, **kwargs)
+
+
+def forget_shortcuts() -> None:
+    """Send the next call of every jitted function the general way."""
+    for function in list(_jitted):
+        function._shortcut = never
 
 
 def clear_caches() -> None:

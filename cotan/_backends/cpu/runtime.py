@@ -1,18 +1,19 @@
 """What compiled programs run on: a pool of threads, and the builtin function through which Python calls them.
 
-A program's context is (threads, callbacks). The builtin is `call(descriptor, callbacks, *arrays)`, where the
-descriptor is an int64 array of the entry's address, the number of threads, and whether to release the GIL.
+A program's context is (threads, callbacks, descriptor). The builtin is `call(descriptor, callbacks, *arrays)`, where
+the descriptor is an int64 array of the entry's address, the number of threads, and whether to release the GIL.
 """
 
 import ctypes
 import functools
 import os
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cotan._backends import disk_cache
 from cotan._backends.cpu import helpers, linker
-from cotan._backends.cpu.ir import COLD
+from cotan._backends.cpu.ir import COLD, Function, define
 from cotan._backends.cpu.target import MAX_THREADS, Target, target_for, thread_count
 
 # Offsets in the pool. What different threads write is in different cache lines.
@@ -33,7 +34,16 @@ declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
+declare i32 @pthread_mutex_init(ptr, ptr)
+declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @sched_yield()
+
+define void @cotan_reset() nounwind {{
+  call void @llvm.memset(ptr @pool, i8 0, i64 {header_bytes}, i1 false)
+  call i32 @pthread_mutex_init({mutex}, ptr null)
+  call i32 @pthread_cond_init({wake}, ptr null)
+  ret void
+}}
 
 define internal void @work(i64 %id) nounwind {{
 entry:
@@ -224,7 +234,7 @@ define i32 @cotan_callback(ptr %context, i64 %number, ptr %pointers) nounwind {{
 
 define ptr @call(ptr %self, ptr %objects, i64 %count) nounwind {{
 entry:
-  %context = alloca [2 x ptr]
+  %context = alloca [3 x ptr]
   %data = alloca ptr, i64 %count
   br label %unwrap
 unwrap:
@@ -248,6 +258,8 @@ ready:
   %callbacks = load ptr, ptr %second
   %callbacks_field = getelementptr ptr, ptr %context, i64 1
   store ptr %callbacks, ptr %callbacks_field
+  %descriptor_field = getelementptr ptr, ptr %context, i64 2
+  store ptr %descriptor, ptr %descriptor_field
   %buffers = getelementptr ptr, ptr %data, i64 2
   %long_field = getelementptr i64, ptr %descriptor, i64 2
   %long = load i64, ptr %long_field
@@ -272,12 +284,43 @@ done:
 """
 
 
-def _text(target: Target) -> str:
+def pool_text(target: Target) -> str:
+    """The module that defines `cotan_parallel`, and `cotan_reset`, which must run first in each process."""
     fields = {name: f"ptr getelementptr (i8, ptr @pool, i64 {offset})" for name, offset in _FIELDS.items()}
     pause = "call void @llvm.x86.sse2.pause()" if target.is_x86 else ""
-    pool = _POOL.format(pool_bytes=_POOL_BYTES, pause=pause, spins=_SPINS, **fields)
+    return _POOL.format(pool_bytes=_POOL_BYTES, header_bytes=_FIELDS["next"], pause=pause, spins=_SPINS, **fields)
+
+
+def _mark_text() -> str:
+    """Records that a part of a timed program has ended.
+
+    Its descriptor goes on with the time of the last mark, the address, length and capacity of a list of (mark, start,
+    end), and then each mark's total time and count.
+    """
+    f = Function()
+    clock, descriptor = f.alloca("i64", 2), f(f"load ptr, ptr {f.offset('%context', 2, 'ptr')}")
+    last, spans, length, capacity, totals = (f.offset(descriptor, n, "i64") for n in range(3, 8))
+
+    def load(pointer: str) -> str:
+        return f.load("i64", 1, pointer)
+
+    f.do(f"call i32 @clock_gettime(i32 {time.CLOCK_MONOTONIC}, ptr {clock})")
+    start, end = load(last), f.add(f.mul(load(clock), 10**9), load(f.offset(clock, 8)))
+    f.store(end, "i64", 1, last)
+    for n, increase in enumerate([f(f"sub i64 {end}, {start}"), "1"]):
+        total = f.offset(totals, f.add(f.mul("%mark", 2), n), "i64")
+        f.store(f.add(load(total), increase), "i64", 1, total)
+    used = load(length)
+    with f.when(f(f"icmp slt i64 {used}, {load(capacity)}")):
+        for n, value in enumerate(["%mark", start, end]):
+            f.store(value, "i64", 1, f.offset(f(f"load ptr, ptr {spans}"), f.add(f.mul(used, 3), n), "i64"))
+        f.store(f.add(used, 1), "i64", 1, length)
+    return "declare i32 @clock_gettime(i32, ptr)\n" + define("cotan_mark", "ptr %context, i64 %mark", f.body())
+
+
+def _text(target: Target) -> str:
     # An array's data pointer is its first field.
-    return COLD + pool + _PYTHON.format(data_field=object.__basicsize__)
+    return COLD + pool_text(target) + _PYTHON.format(data_field=object.__basicsize__) + _mark_text()
 
 
 class _Method(ctypes.Structure):
@@ -304,20 +347,14 @@ def _immortal(value: Any) -> Any:
 @functools.cache
 def runtime() -> Runtime:
     """The runtime, compiled or read from the disk cache at its first use."""
-    target, exported = target_for("host"), ("cotan_parallel", "cotan_poll", "cotan_callback")
+    target, exported = target_for("host"), ("cotan_parallel", "cotan_poll", "cotan_callback", "cotan_mark")
     key = linker.cache_key(target, "runtime")
     if (entry := disk_cache.read(key)) is None:
         texts = [_text(target), *map(helpers.helper_text, helpers.usual(target))]
         entry = {}, linker.compile_texts(texts, target, thread_count())
         disk_cache.write(key, *entry)
-    library = _immortal(linker.link(entry[1][:1], target, {}, (*exported, "call", "pool")))
-    pool, libc = library["pool"], ctypes.CDLL(None)
-
-    def reset_pool() -> None:
-        ctypes.memset(pool, 0, _FIELDS["next"])
-        libc.pthread_mutex_init(ctypes.c_void_p(pool + _FIELDS["mutex"]), None)
-        libc.pthread_cond_init(ctypes.c_void_p(pool + _FIELDS["wake"]), None)
-
+    library = _immortal(linker.link(entry[1][:1], target, {}, (*exported, "call", "cotan_reset")))
+    reset_pool = ctypes.PYFUNCTYPE(None)(library["cotan_reset"])
     reset_pool()
     os.register_at_fork(after_in_child=reset_pool)  # a child has none of the workers, and starts its own
     method = _immortal(_Method(b"call", library["call"], _METH_FASTCALL, None))
