@@ -2,7 +2,8 @@
 
 Arrays are row-major. Besides the elementwise operations, whose arguments are scalars or of their size, there are:
 
-- `const` (one value, as bits), `iota` (each element's position), `empty`, `data` (a constant array) and `input`.
+- `const` (one value, as bits), `size` (a symbolic one's value), `iota` (each element's position), `empty`, `data` (a
+  constant array) and `input`.
 - `view(source, *starts)` reads through a `Layout`; `update(target, values, mask, *starts)` writes through one.
 - `pad(source, fill)`, `reduce(source)`, `dot(left, right)`, and `copy(source)`, which has memory of its own.
 - `loop(*initial)`, `cond(index, *initial)`, `host`, `foreign` and `barrier`, whose outputs are `result` nodes.
@@ -13,11 +14,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from cotan._compiler import elements, ranges
+from cotan._compiler import elements, ranges, sizes
 from cotan._compiler import index as ix
 from cotan._core.typing import Shape
 
-MAX_SIZE = 1 << 48  # which leaves room in 64 bits for all the arithmetic on positions
 IN_MEMORY = frozenset(("input", "data", "empty", "param", "result"))
 COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
 
@@ -105,8 +105,8 @@ def is_transposing(node: Node) -> bool:
     """Whether reading a view in order would take one element from each of many cache lines."""
     if node.op != "view" or node.size < 256 or has_array_starts(node):
         return False
-    sizes, strides = ix.merge_axes(node.shape, node.attr.strides)
-    return abs(strides[-1]) > 4 and sizes[-1] > 4 and any(n > 4 and step == 1 for n, step in zip(sizes, strides))
+    shape, strides = ix.merge_axes(node.shape, node.attr.strides)
+    return abs(strides[-1]) > 4 and shape[-1] > 4 and any(n > 4 and step == 1 for n, step in zip(shape, strides))
 
 
 def inverse(order: Sequence[int]) -> list[int]:
@@ -119,11 +119,22 @@ class Graph:
         self.nodes: list[Node] = []
         self.origin: Any = None  # of the nodes that are being made
         self._shared: dict[Any, Node] = {}
+        self.variables: list[str] = []  # that the inputs' symbolic sizes are in terms of
+        self.conditions: dict[tuple[Any, Any], None] = {}  # see `require`
+
+    def require(self, least: Any, most: Any) -> None:
+        """Leave the code invalid for sizes at which `least > most`."""
+        if not sizes.at_most(least, most):
+            self.conditions[least, most] = None
 
     def fresh(self, op: str, args: Iterable[Node], shape: Shape, dtype: str, attr: Any = None) -> Node:
         """A node that is not shared, and stays in the current block."""
         node = Node(op, tuple(args), shape, dtype, attr, self.block)
-        if node.size > MAX_SIZE:
+        if type(node.size) is sizes.Size:
+            self.require(node.size, sizes.MAX_VALUE)
+            for extent in shape:
+                self.require(1, extent)  # a loop runs at least once
+        elif node.size > sizes.MAX_VALUE:
             raise MemoryError(f"An array of shape {shape} is too large to compile; the limit is 2**48 elements.")
         node.id, node.origin = len(self.nodes), self.origin
         self.nodes.append(node)
@@ -159,6 +170,10 @@ class Graph:
         return self.node("const", (), shape, dtype, bits)
 
     def const(self, value: Any, dtype: str, shape: Shape = ()) -> Node:
+        if type(value) is sizes.Size:
+            self.require(-sizes.MAX_VALUE, value)
+            self.require(value, sizes.MAX_VALUE)
+            return self.broadcast(self.convert(self.node("size", (), (), "i64", value), dtype), shape)
         return self.bits(elements.to_bits(value, dtype), dtype, shape)
 
     def in_memory(self, x: Node, shared: bool = True) -> Node:
@@ -171,10 +186,15 @@ class Graph:
         """A copy that may be overwritten. Planning drops the copying when nothing else needs the original."""
         return self.fresh("copy", (x,), x.shape, x.dtype, "owned")
 
+    def _normalised(self, shape: Shape, layout: Layout, starts: Sequence[Node]) -> tuple[Layout, tuple[Node, ...]]:
+        for _, limit in layout.starts:
+            self.require(0, limit)
+        return _normalised(shape, layout, starts)
+
     def view(self, x: Node, shape: Shape, layout: Layout, starts: Sequence[Node] = ()) -> Node:
         if x.op == "const" or 0 in shape:
             return self.bits(x.attr if x.op == "const" else 0, x.dtype, shape)
-        layout, starts = _normalised(shape, layout, starts)
+        layout, starts = self._normalised(shape, layout, starts)
         while x.op == "view" and not has_array_starts(x) and (composed := _compose(x, shape, layout)) is not None:
             layout, starts, x = composed, (*starts, *x.args[1:]), x.args[0]
         if x.op == "update" and x.size <= 16 and math.prod(shape) == 1 and not starts:
@@ -203,7 +223,7 @@ class Graph:
     ) -> Node:
         if not values.size or not target.size:
             return target
-        layout, starts = _normalised(values.shape, how.layout, starts)
+        layout, starts = self._normalised(values.shape, how.layout, starts)
         args = (self.owned(target), values, mask or self.const(1, "bool"), *starts)
         return self.fresh("update", args, target.shape, target.dtype, how._replace(layout=layout))
 
@@ -233,7 +253,7 @@ class Graph:
                     return self.const(settled, "bool")
             node = _shortcut(op, args) or self.node(op, args, (), dtype, attr)
             return self.const(node.span[0], dtype) if node.span[0] == node.span[1] else node
-        shape = tuple(0 if 0 in sizes else max(sizes) for sizes in zip(*shapes)) if len(shapes) > 1 else shapes.pop()
+        shape = tuple(0 if 0 in axis else max(axis) for axis in zip(*shapes)) if len(shapes) > 1 else shapes.pop()
         args = tuple(x if x.shape in (shape, ()) else self.broadcast(x, shape) for x in args)
         if (same := _shortcut(op, args)) is not None:
             return same if same.shape == shape else self.broadcast(same, shape)
@@ -296,7 +316,7 @@ def _normalised(shape: Shape, layout: Layout, starts: Sequence[Node]) -> tuple[L
     offset, kept = layout.offset, []
     for start, (stride, limit) in zip(starts, layout.starts, strict=True):
         if start.op == "const":
-            offset += stride * min(max(value_of(start), 0), limit)
+            offset += stride * sizes.smaller(max(value_of(start), 0), limit)
         elif limit and stride:
             kept.append((start, (stride, limit)))
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, layout.strides))

@@ -1,8 +1,9 @@
 """Index expressions: sums of bounded terms, whose bounds cancel most divisions and remainders."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from cotan._compiler.sizes import are_known, at_most, gcd, quotient_below
 
 AXIS, VALUE, ASSUMED, QUOTIENT, REMAINDER = range(5)
 
@@ -45,6 +46,10 @@ def single(atom: Atom) -> Index:
     return Index((), atom.low) if atom.low == atom.high and atom.kind != ASSUMED else Index(((atom, 1),), 0)
 
 
+def is_constant(index: Index) -> bool:
+    return not index.terms and are_known(index.offset)
+
+
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     """The strides of an array that is stored in order."""
     strides, stride = [], 1
@@ -79,16 +84,25 @@ def bounds(index: Index) -> tuple[int, int]:
     return low, high
 
 
+def is_within(index: Index, size: int) -> bool:
+    """Whether an index is certain to be in `range(size)`."""
+    low, high = bounds(index)
+    return at_most(0, low) and at_most(high + 1, size)
+
+
 def _cancel(index: Index, divisor: int, nearest: bool) -> tuple[Index, Index]:
-    """Write `index` as `divisor * whole + rest`, where the least value of `rest` is in `range(divisor)`."""
+    """Write `index` as `divisor * whole + rest`, where the least value of `rest` is small and not negative."""
     whole, rest = [], []
     for atom, factor in index.terms:
-        times = (2 * factor + divisor) // (2 * divisor) if nearest or factor % divisor == 0 else 0
+        if nearest and are_known(factor, divisor):
+            times = (2 * factor + divisor) // (2 * divisor)
+        else:
+            times = factor // divisor if factor % divisor == 0 else 0
         if times:
             whole.append((atom, times))
         if factor != times * divisor:
             rest.append((atom, factor - times * divisor))
-    carried = bounds(Index(tuple(rest), index.offset))[0] // divisor
+    carried = quotient_below(bounds(Index(tuple(rest), index.offset))[0], divisor)
     return Index(tuple(whole), carried), Index(tuple(rest), index.offset - carried * divisor)
 
 
@@ -99,19 +113,19 @@ def divide(index: Index, divisor: int) -> tuple[Index, Index]:
     if divisor == 1:
         return index, ZERO
     whole, rest = _cancel(index, divisor, False)
-    if bounds(rest)[1] < divisor:
+    if at_most(bounds(rest)[1] + 1, divisor):
         return whole, rest
-    if bounds((diagonal := _cancel(index, divisor, True))[1])[1] < divisor:
+    if at_most(bounds((diagonal := _cancel(index, divisor, True))[1])[1] + 1, divisor):
         return diagonal
     for atom, factor in rest.terms:
         if atom.kind == AXIS and divisor % factor == 0:
             inner = divisor // abs(factor)
-            if 1 < inner <= atom.high and (atom.high + 1) % inner == 0:
+            if inner not in (1, atom.high + 1) and (atom.high + 1) % inner == 0:
                 raise FinerAxis(atom.scale * inner)
     # Terms too small to change the quotient stay outside it, so that the innermost loop remains a plain stride.
-    for common in sorted({math.gcd(factor, divisor) for _, factor in rest.terms} - {1}, reverse=True):
+    for common in sorted({gcd(factor, divisor) for _, factor in rest.terms} - {1}, reverse=True):
         coarse, fine = _cancel(rest, common, False)
-        if bounds(fine)[1] < common:
+        if at_most(bounds(fine)[1] + 1, common):
             quotient, remainder = divide(coarse, divisor // common)
             return weighted_sum([(whole, 1), (quotient, 1)]), weighted_sum([(remainder, common), (fine, 1)])
     quotient = single(Atom(QUOTIENT, rest, divisor, 0, bounds(rest)[1] // divisor))

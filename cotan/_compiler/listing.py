@@ -42,7 +42,8 @@ def graph_text(nodes: list[Node], graph: Graph) -> str:
             f"{listed(node.args)} {'' if attr is None else attr}"
         )
     inputs = " ".join([f"{x.dtype}{list(x.shape)}" for x in graph.main.params])
-    return "\n".join([f"inputs {inputs}", *lines, block_text(graph.main)])
+    conditions = [f"valid if {least} <= {most}" for least, most in graph.conditions]
+    return "\n".join([f"inputs {inputs}", *conditions, *lines, block_text(graph.main)])
 
 
 def _op_text(op: Op, buffers: Sequence[str]) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
-from cotan._compiler import elements
+from cotan._compiler import elements, sizes
 from cotan._compiler import index as ix
 from cotan._compiler.graph import IN_MEMORY, Layout, Node
 from cotan._compiler.kernel import Kernel, Op, Routine, Write
@@ -55,23 +55,24 @@ class _Body:
 
     def _load(self, node: Node, position: ix.Index, guard: int | None) -> int:
         position = ix.without_assumptions(position)
-        low, high = ix.bounds(position)
-        safe = low >= 0 and high < node.size and all(atom.kind <= ix.VALUE for atom, _ in position.terms)
-        if node.op == "data" and safe and low == high and node.size <= INLINED_DATA:
+        safe = ix.is_within(position, node.size) and all(atom.kind <= ix.VALUE for atom, _ in position.terms)
+        if node.op == "data" and safe and ix.is_constant(position) and node.size <= INLINED_DATA:
             held = node.attr.reshape(-1).view(f"u{elements.BYTES[node.dtype]}")
-            return self.op("const", node.dtype, (), int(held[low]))
+            return self.op("const", node.dtype, (), int(held[position.offset]))
         return self.op("load", node.dtype, () if guard is None or safe else (guard,), (self.slot(node), position))
 
     def compute(self, node: Node, position: ix.Index, guard: int | None) -> int:
         op, args = node.op, node.args
         if op == "const":
             return self.op("const", node.dtype, (), node.attr)
+        if op == "size":
+            return self.op("index", node.dtype, (), ix.constant(node.attr))
         if op == "view":
             return self.element(args[0], self._through(node.attr, node.shape, args[1:], position, guard), guard)
         if op == "copy":
             return self.element(args[0], position, guard)
         if op == "iota":
-            if not position.terms:
+            if ix.is_constant(position):
                 return self.op("const", node.dtype, (), elements.to_bits(position.offset, node.dtype))
             return self.op("index", node.dtype, (), ix.without_assumptions(position))
         if op == "pad":
@@ -87,9 +88,9 @@ class _Body:
         for start, (stride, limit) in zip(starts, layout.starts):
             value = self.element(start, position, guard)
             if (op := self.ops[value]).name == "const":
-                parts.append((ix.constant(min(max(elements.from_bits(op.attr, op.dtype), 0), limit)), stride))
+                parts.append((ix.constant(sizes.smaller(max(elements.from_bits(op.attr, op.dtype), 0), limit)), stride))
             else:
-                inside = not start.shape and start.span[0] >= 0 and start.span[1] <= limit
+                inside = not start.shape and start.span[0] >= 0 and sizes.at_most(start.span[1], limit)
                 clamped = self.op("convert", "i64", (value,)) if inside else self.op("clamp", "i64", (value,), limit)
                 parts.append((ix.single(ix.Atom(ix.VALUE, clamped, 0, 0, limit)), stride))
         return ix.weighted_sum(parts) if starts else parts[0][0]
@@ -106,9 +107,9 @@ class _Body:
         for coordinate, (_, size, low) in zip(ix.unravel(position, [axis[0] for axis in axes]), axes):
             coordinate = ix.Index(coordinate.terms, coordinate.offset - low)
             least, greatest = ix.bounds(coordinate)
-            if greatest < 0 or least >= size:
+            if sizes.at_most(greatest, -1) or sizes.at_most(size, least):
                 return fill
-            if least < 0 or greatest >= size:
+            if not ix.is_within(coordinate, size):
                 test = self.op("within", "bool", (), (ix.without_assumptions(coordinate), size))
                 inside = test if inside is None else self.op("and", "bool", (inside, test))
                 coordinate = ix.assume_within(coordinate, size)
@@ -171,6 +172,8 @@ def lower_loops(
     while True:
         ordered = sorted(weights, reverse=True)
         extents = [outer // inner for outer, inner in zip(ordered, ordered[1:])]
+        if math.prod(extents) != size:
+            raise sizes.NeedsConstant(f"no loop nest has the strides {ordered}")
         body, position = _Body(stored, buffer_of), ix.loop_position(extents)
         try:
             for node, kept in roots:
@@ -209,4 +212,4 @@ def lower_routine(name: str, inputs: Sequence[Node], result: Node) -> Routine:
 
 def is_short_reduction(node: Node) -> bool:
     """Whether a reduction is computed like an elementwise operation, as a few operations for each result."""
-    return node.args[0].size <= 4 * node.size
+    return node.args[0].size // node.size <= 4

@@ -1,10 +1,10 @@
 """Where temporaries live: in registers, on the stack, in a tile's scratch, or in an arena shared out by live range."""
 
-import bisect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from cotan._compiler import sizes
 from cotan._compiler.steps import Buffer, Call, Step, Tiles, all_steps
 
 _STACK_ELEMENTS, _STACK_BYTES = 64, 256 << 10
@@ -13,8 +13,8 @@ _LINE = 64
 
 def _rounded(nbytes: int) -> int:
     # Buffers that start a multiple of 4096 bytes apart would fight over the same cache sets.
-    nbytes += -nbytes % _LINE
-    return nbytes + 3 * _LINE * (nbytes >= 4096 and nbytes % 1024 == 0)
+    nbytes = _LINE * sizes.parts(nbytes, _LINE)
+    return nbytes + 3 * _LINE * (nbytes >= 4096 and nbytes % 256 == 0 and sizes.estimate(nbytes) % 1024 == 0)
 
 
 def _place_small(steps: Sequence[Step]) -> None:
@@ -61,10 +61,11 @@ class _Region:
 
     def take(self, nbytes: int) -> tuple[int, int]:
         ends, starts = [0, *(end for _, end in self.taken)], [start for start, _ in self.taken]
-        gaps = [(start - end, end) for end, start in zip(ends, starts) if start - end >= nbytes]
-        start = min(gaps)[1] if gaps else ends[-1]
-        bisect.insort(self.taken, (start, start + nbytes))
-        self.size = max(self.size, start + nbytes)
+        gaps = [(b - a, n) for n, (a, b) in enumerate(zip(ends, starts)) if a != b and sizes.at_most(nbytes, b - a)]
+        number = min(gaps)[1] if gaps else len(starts)
+        start = ends[number]
+        self.taken.insert(number, (start, start + nbytes))
+        self.size = sizes.larger(self.size, start + nbytes)
         return start, start + nbytes
 
 
@@ -82,8 +83,8 @@ def buffers_of(step: Step) -> list[Buffer]:
 
 
 class _Layout:
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.thread_scratch = 0
+    def __init__(self, steps: Sequence[Step], rounded: Callable[[int], int]) -> None:
+        self.thread_scratch, self.rounded = 0, rounded
         self._touched = {step: buffers_of(step) for step in all_steps(steps)}
 
     def block(self, steps: Sequence[Step], region: _Region, place: str, depth: int) -> None:
@@ -93,16 +94,18 @@ class _Layout:
         for step in steps:
             for buffer in self._touched[step]:
                 if not buffer.place and (buffer.block.depth <= depth or not step.blocks()):
-                    ranges[buffer] = region.take(_rounded(buffer.nbytes))
+                    ranges[buffer] = region.take(self.rounded(buffer.nbytes))
                     buffer.place, buffer.offset = place, ranges[buffer][0]
             step.parallel = step.parallel and place == "arena"
             own = _Region() if step.parallel else region
             for block in step.blocks():
                 self.block(block, own, "thread" if step.parallel else place, depth + 1)
             if step.parallel:
-                self.thread_scratch = max(self.thread_scratch, _rounded(step.scratch), own.size)
+                self.thread_scratch = sizes.larger(
+                    self.thread_scratch, sizes.larger(self.rounded(step.scratch), own.size)
+                )
             elif step.scratch:
-                taken = region.take(_rounded(step.scratch))
+                taken = region.take(self.rounded(step.scratch))
                 step.scratch_offset = taken[0]
                 region.taken.remove(taken)
             for buffer in self._touched[step]:
@@ -110,10 +113,10 @@ class _Layout:
                     region.taken.remove(ranges.pop(buffer))
 
 
-def plan_memory(steps: Sequence[Step]) -> tuple[int, int]:
+def plan_memory(steps: Sequence[Step], rounded: Callable[[int], int] = _rounded) -> tuple[int, int]:
     """Give every temporary a place. Returns the size of the arena, and that of each thread's scratch."""
     _place_small(steps)
     _place_tiles(steps)
-    layout, arena = _Layout(steps), _Region()
+    layout, arena = _Layout(steps, rounded), _Region()
     layout.block(steps, arena, "arena", 0)
     return arena.size, layout.thread_scratch

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from cotan._compiler import index as ix
-from cotan._compiler import lower, steps
+from cotan._compiler import lower, sizes, steps
 from cotan._compiler.fusion import OPAQUE, SMALL, Fusion
 from cotan._compiler.graph import Block, Graph, Node, base, has_array_starts
 from cotan._compiler.memory import plan_memory
@@ -51,8 +51,8 @@ class _Task:
         return True
 
 
-class _BlockPlanner:
-    def __init__(self, planner: "_Planner", block: Block) -> None:
+class BlockPlanner:
+    def __init__(self, planner: "Planner", block: Block) -> None:
         self.planner, self.block, self.buffers, self.fusion = planner, block, planner.buffers, planner.fusion
         self.ordering = Ordering(block, self.fusion)
         self.results = {base(result) for result in block.results}
@@ -99,9 +99,9 @@ class _BlockPlanner:
             self.held.update(outputs)
         elif node.op == "host":
             held = self.planner.result_nodes.get(node, {})
-            sizes = [-(-aval.nbytes // 8) for aval in node.attr[2]]
+            words = [-(-aval.nbytes // 8) for aval in node.attr[2]]
             written = outputs = [
-                self.buffer(held[n]) if n in held else Buffer("u64", size, self.block) for n, size in enumerate(sizes)
+                self.buffer(held[n]) if n in held else Buffer("u64", size, self.block) for n, size in enumerate(words)
             ]
         else:
             self.buffers[node] = owned[0] if owned else self.buffer(node)
@@ -116,9 +116,8 @@ class _BlockPlanner:
             return "opaque"
         size, cost = math.prod(lower.domain_of(node)), self.fusion.cost[node] + 1
         count = node.size if node.op == "reduce" else size
-        if size == 1 or (
-            count <= SMALL and size <= SMALL * count and size * cost <= (160 if self.block.repeats else 24)
-        ):
+        is_small = sizes.are_known(size) and count <= SMALL and size <= SMALL * count
+        if size == 1 or (is_small and size * cost <= (160 if self.block.repeats else 24)):
             return "unrolled"
         return "scatter" if node.op == "update" and has_array_starts(node) else "loops"
 
@@ -239,7 +238,7 @@ class _BlockPlanner:
         return call
 
 
-class _Planner:
+class Planner:
     def __init__(self, nodes: list[Node], graph: Graph, machine: Machine, donated: Sequence[int]) -> None:
         self.machine, self.donated, self.fusion = machine, donated, Fusion(nodes, graph)
         self.buffers = {x: Buffer(x.dtype, x.size, graph.main, "input", x.attr) for x in graph.main.params}
@@ -278,9 +277,9 @@ class _Planner:
         tasks = _loop_tasks(body, length) if node.attr.independent else 1
         return steps.Loop(body, counter, length, outputs[0] if length is None else None, tasks, planner.swaps)
 
-    def _nested(self, block: Block, carries: list[Buffer]) -> _BlockPlanner:
+    def _nested(self, block: Block, carries: list[Buffer]) -> BlockPlanner:
         self.buffers.update(zip(block.params, carries, strict=True))
-        return _BlockPlanner(self, block)
+        return BlockPlanner(self, block)
 
 
 def _loop_tasks(body: list[Step], length: int) -> int:
@@ -291,11 +290,12 @@ def _loop_tasks(body: list[Step], length: int) -> int:
     cycles = sum(step.cycles for step in body)
     if length < 8 and 2 * sum(step.cycles for step in body if step.parallel) > cycles:
         return 1
-    return max(1, min(length, int(length * cycles // TASK_CYCLES), MAX_TASKS))
+    wanted = sizes.scaled(float(length) * cycles / TASK_CYCLES, length)
+    return sizes.larger(1, sizes.smaller(length, sizes.smaller(wanted, MAX_TASKS)))
 
 
 def make_plan(nodes: list[Node], graph: Graph, machine: Machine, donated: Sequence[int] = ()) -> Plan:
     """The plan for a graph's live nodes. The memory of the donated inputs may be used for anything."""
     homes = [Buffer(x.dtype, x.size, graph.main, "output", n) for n, x in enumerate(graph.main.results)]
-    program = _BlockPlanner(_Planner(nodes, graph, machine, donated), graph.main).steps(homes)
-    return Plan(program, homes, *plan_memory(program))
+    program = BlockPlanner(Planner(nodes, graph, machine, donated), graph.main).steps(homes)
+    return Plan(program, homes, *plan_memory(program), graph.variables, list(graph.conditions))

@@ -1,8 +1,9 @@
 """How a product is cut up for registers, caches and threads."""
 
+import math
 from typing import NamedTuple
 
-from cotan._compiler import elements
+from cotan._compiler import elements, sizes
 from cotan._compiler.kernel import Product
 from cotan._compiler.schedule import MAX_TASKS, TASK_CYCLES, Machine
 
@@ -59,22 +60,23 @@ def _register_tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:
 def panel_width(dtype: str, rows: int, columns: int, machine: Machine) -> int:
     """The columns in a register tile."""
     lanes = machine.vector_bytes // elements.BYTES[dtype]
-    return lanes * _register_tile(rows, _parts(columns, lanes), machine.registers)[1]
+    return lanes * _register_tile(sizes.estimate(rows), _parts(sizes.estimate(columns), lanes), machine.registers)[1]
 
 
 def tile_product(product: Product, machine: Machine) -> ProductTiles:
-    batches, rows, columns, terms = product.sizes
+    batches, rows, columns, terms = map(sizes.estimate, product.sizes)
     itemsize = elements.BYTES[product.dtype]
     lanes = machine.vector_bytes // itemsize
     height, across = _register_tile(rows, _parts(columns, lanes), machine.registers)
-    width, depth = across * lanes, _evened(terms, 512)
+    width, depth = across * lanes, _evened(terms, 512) if sizes.are_known(product.sizes[3]) else 384
     cycles = batches * rows * _parts(columns, lanes) * (terms + 8) / 2
-    most_tasks = min(int(cycles // (2 * TASK_CYCLES)), MAX_TASKS) if machine.threads > 1 else 1
+    wanted = sizes.scaled(cycles / (2 * TASK_CYCLES), math.prod(product.sizes))
+    most_tasks = sizes.smaller(wanted, MAX_TASKS) if machine.threads > 1 else 1
 
     # A block of the right operand should fill about half of the second-level cache.
     block = _evened(columns, max(machine.vector_bytes * 8192 // (depth * itemsize), width), width)
     chunk = _evened(rows, 1024, height)
-    while batches * _parts(rows, chunk) * _parts(columns, block) < min(most_tasks, 4 * machine.threads):
+    while batches * _parts(rows, chunk) * _parts(columns, block) < min(sizes.estimate(most_tasks), 4 * machine.threads):
         # Halving the rows packs the right operand once more, and halving the columns reads the left once more.
         if chunk >= 4 * height and (chunk > 2 * block or block == width):
             chunk = height * _parts(chunk, 2 * height)
@@ -82,16 +84,16 @@ def tile_product(product: Product, machine: Machine) -> ProductTiles:
             block = width * _parts(block, 2 * width)
         else:
             break
-    units = batches * _parts(rows, chunk) * _parts(columns, block)
+    units = math.prod(map(sizes.parts, product.sizes, (1, chunk, block)))
 
-    spread = terms * product.right_stride * itemsize
+    spread = terms * sizes.estimate(product.right_stride) * itemsize
     packs_right = abs(product.right_stride) > width and spread > (16 << 10 if chunk >= 6 * height else 1 << 20)
     by_columns = len(product.rows) == len(product.summed) == 1 and product.rows[0][1] == 1
     packs_left = by_columns and block > width and depth * product.summed[0][1] * itemsize > 32 << 10
     left_at = 64 * _parts(depth, 8)
     right_at = left_at + packs_left * 64 * _parts(LEFT_TILES * height * depth * itemsize, 64)
     scratch = right_at + packs_right * depth * block * itemsize
-    tasks = max(1, min(units, most_tasks))
+    tasks = sizes.larger(1, sizes.smaller(units, most_tasks))
     return ProductTiles(
         height, width, depth, chunk, block, packs_left, packs_right, tasks, cycles, scratch, left_at, right_at
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cotan._compiler import elements
+from cotan._compiler import elements, sizes
 
 Span = tuple[int, int]
 
@@ -15,8 +15,12 @@ def span_of(op: str, spans: Sequence[Span], dtype: str, attr: Any) -> Span:
         low = high = elements.from_bits(attr, dtype)
     elif op == "convert" and dtype != "bool":
         low, high = spans[0]
+    elif op == "size":
+        least, most = attr.dim.bounds()
+        low, high = max(least, -sizes.MAX_VALUE), min(most, sizes.MAX_VALUE)
     elif op == "clamp":
-        low, high = (min(max(end, 0), attr) for end in spans[0])
+        low, high = (max(end, 0) for end in spans[0])
+        low, high = (min(low, attr), min(high, attr)) if sizes.are_known(attr) else (0, high)
     elif op == "add":
         low, high = spans[0][0] + spans[1][0], spans[0][1] + spans[1][1]
     elif op == "sub":

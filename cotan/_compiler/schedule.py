@@ -4,7 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from cotan._compiler import elements
+from cotan._compiler import elements, sizes
 from cotan._compiler import index as ix
 from cotan._compiler.kernel import Kernel, Op, Write, cost_of, index_dependencies, stride_along
 
@@ -75,8 +75,8 @@ def can_repack(kernel: Kernel, load: Op) -> bool:
 
 def _natural_lanes(kernel: Kernel, machine: Machine) -> int:
     ops = [inner for op in kernel.ops for inner in (op.attr.ops if op.name == "routine" else (op,))]
-    sizes = {elements.BYTES[op.dtype] for op in ops if op.name not in ("clamp", "const")}
-    size = min((n for n in sizes if n >= 4), default=max(sizes, default=4))
+    widths = {elements.BYTES[op.dtype] for op in ops if op.name not in ("clamp", "const")}
+    size = min((n for n in widths if n >= 4), default=max(widths, default=4))
     return min(machine.vector_bytes // size, 32)
 
 
@@ -85,7 +85,8 @@ def _cycles(kernel: Kernel, schedule: Schedule, masks: list[int]) -> float:
     order, vector, lanes = schedule.order, schedule.vector, schedule.lanes
     trips = [1.0]
     for axis in order:
-        trips.append(trips[-1] * (-(-kernel.extents[axis] // lanes) if axis == vector else kernel.extents[axis]))
+        extent = sizes.estimate(kernel.extents[axis])
+        trips.append(trips[-1] * (-(-extent // lanes) if axis == vector else extent))
 
     @functools.cache
     def runs(mask: int) -> float:
@@ -141,7 +142,7 @@ def separates(position: ix.Index, axes: tuple[int, ...]) -> bool:
         stride = abs(ix.axis_stride(position, axis))
         position = ix.Index(tuple(t for t in position.terms if t[0].kind != ix.AXIS or t[0].source != axis), 0)
         low, high = ix.bounds(position)
-        if high - low >= stride:
+        if not sizes.at_most(high - low + 1, stride):
             return False
     return True
 
@@ -183,7 +184,7 @@ def schedule_kernel(kernel: Kernel, machine: Machine, repeats: bool = False) -> 
     masks, natural = kernel.dependencies(), _natural_lanes(kernel, machine)
     options = [Schedule(tuple(range(len(kernel.extents))))]
     for axis, extent in reversed(list(enumerate(kernel.extents))):
-        lanes = min(natural, 1 << (extent - 1).bit_length())
+        lanes = min(natural, 1 << (sizes.estimate(extent) - 1).bit_length())
         options += [Schedule(order, axis, lanes) for order in _orders(kernel, axis)]
     cycles, best = min(((_cycles(kernel, option, masks), option) for option in options), key=lambda pair: pair[0])
 
@@ -210,7 +211,8 @@ def schedule_kernel(kernel: Kernel, machine: Machine, repeats: bool = False) -> 
         ):
             factor //= 2
         best = best._replace(lanes=min(best.lanes * factor, _MOST_LANES))
-    traffic = sum(min(size, math.prod(kernel.extents)) * elements.BYTES[dtype] for dtype, size in kernel.slots)
+    points = float(math.prod(kernel.extents))
+    traffic = sum(min(float(size), points) * elements.BYTES[dtype] for dtype, size in kernel.slots)
     return best._replace(row_axes=_row_axes(kernel, best.order, best.vector, masks)), cycles + traffic / 48
 
 
@@ -220,6 +222,8 @@ def finer_cut(kernel: Kernel, schedule: Schedule, cycles: float) -> int | None:
         return None
     axis = schedule.order[schedule.row_axes]
     extent = kernel.extents[axis]
+    if not sizes.are_known(extent):
+        return None
     divisors = [n for n in range(min(extent // 8, 8192), 511, -1) if extent % n == 0]
     if not divisors:
         return None

@@ -106,7 +106,7 @@ class Loop(Nested):
         self._gather_accesses(counter.block.depth - 1, test)
         self.writes.update(buffer for swap in swaps for buffer in swap.buffers)
         self.step_cycles, self.parallel = self.cycles, tasks > 1
-        self.cycles *= 100 if length is None else length
+        self.cycles *= 100 if length is None else float(length)
 
     def blocks(self) -> Sequence[list[Step]]:
         return (self.body,)
@@ -127,7 +127,7 @@ class External(Step):
     def __init__(self, target: Any, buffers: list[Buffer], writes: Sequence[Buffer]) -> None:
         self.target, self.buffers, self.reads, self.writes = target, buffers, set(buffers), set(writes)
         # A C function is taken to be a factorisation of its largest buffer.
-        self.cycles = 2000 if isinstance(target, int) else 2000 + max(x.size for x in buffers) ** 1.5 / 16
+        self.cycles = 2000 if isinstance(target, int) else 2000 + max(float(x.size) for x in buffers) ** 1.5 / 16
 
 
 class Barrier(Step):
@@ -145,12 +145,17 @@ class Mark(Step):
 
 
 class Plan(NamedTuple):
-    """`outputs` has each result's buffer, which is an input if that was donated and reused."""
+    """`outputs` has each result's buffer, which is an input if that was donated and reused.
+
+    If sizes are symbolic, the plan is valid where each of `conditions` is a pair in order.
+    """
 
     steps: list[Step]
     outputs: list[Buffer]
     arena: int
     thread_scratch: int
+    variables: Sequence[str] = ()
+    conditions: Sequence[tuple[Any, Any]] = ()
 
 
 def all_steps(steps: Sequence[Step]) -> Iterator[Step]:

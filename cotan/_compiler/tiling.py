@@ -6,12 +6,13 @@ Nothing here depends on the number of threads, so neither do the results.
 import math
 from collections.abc import Sequence
 
-from cotan._compiler import elements
+from cotan._compiler import elements, sizes
 from cotan._compiler import index as ix
 from cotan._compiler.graph import Block
 from cotan._compiler.kernel import Kernel, Op, Write
 from cotan._compiler.repacking import with_repacking
 from cotan._compiler.schedule import MAX_TASKS, TASK_CYCLES, Machine, is_complete, needs_partials, schedule_kernel
+from cotan._compiler.sizes import larger, smaller
 from cotan._compiler.steps import Buffer, Call, Step, Tiles
 
 _TILE_BYTES = 24 << 10
@@ -59,8 +60,8 @@ def _alignment(call: Call, position: ix.Index, size: int) -> int:
     for axis in call.schedule.order[: call.schedule.row_axes]:
         finer = parts * call.kernel.extents[axis]
         rest = ix.Index(tuple(t for t in rest.terms if t[0].kind != ix.AXIS or t[0].source != axis), rest.offset)
-        low, high = ix.bounds(rest)
-        if ix.axis_stride(position, axis) * finer != size or low < 0 or high * finer >= size:
+        stride = ix.axis_stride(position, axis)
+        if stride * finer != size or not ix.is_within(rest, stride):
             break
         parts = finer
     return parts
@@ -76,7 +77,7 @@ class _Group:
         self.alignment: dict[Buffer, int] = {}
         for slot, position in kernel.accesses():
             buffer = call.buffers[slot]
-            self.alignment[buffer] = math.gcd(self.alignment.get(buffer, 0), _alignment(call, position, buffer.size))
+            self.alignment[buffer] = sizes.gcd(self.alignment.get(buffer, 0), _alignment(call, position, buffer.size))
         masks, rows = kernel.dependencies(), schedule.order[: schedule.row_axes]
         shared = [write for write in kernel.writes if rows and needs_partials(write, rows, masks)]
         self.partial = {call.buffers[write.slot]: write.combine or "" for write in shared}
@@ -87,31 +88,33 @@ class _Group:
             if write.combine and not is_complete(write, schedule, masks)
         }
         self.unfilled = {call.buffers[write.slot] for write in kernel.writes if write.reduces} & self.kept
-        self.terms = max((math.prod(kernel.extents) // max(buffer.size, 64) for buffer in self.partial), default=0)
+        self.terms = max((math.prod(kernel.extents) // larger(buffer.size, 64) for buffer in self.partial), default=0)
 
     def tasks(self, other: "_Group | None" = None, units: int | None = None) -> int:
         groups = [self] if other is None else [self, other]
         cycles = sum(group.cycles for group in groups)
-        tasks = min(int(cycles // TASK_CYCLES), MAX_TASKS)
+        points = max(math.prod(call.kernel.extents) for group in groups for call in group.calls)
+        tasks = smaller(larger(1, sizes.scaled(cycles / TASK_CYCLES, points)), MAX_TASKS)
         if partial_bytes := sum(buffer.nbytes for group in groups for buffer in group.partial):
-            affordable = int(cycles // partial_bytes)
-            for_accuracy = min(max(group.terms for group in groups) // _TERMS_PER_TASK, _TERMS_PER_TASK)
-            tasks = min(max(min(tasks, 64), for_accuracy), max(min(affordable, 2), affordable // 3))
-        tasks = max(1, min(tasks, units or self.units))
+            affordable = larger(1, sizes.scaled(cycles, points) // partial_bytes)
+            for_accuracy = smaller(max(group.terms for group in groups) // _TERMS_PER_TASK, _TERMS_PER_TASK)
+            tasks = smaller(larger(smaller(tasks, 64), for_accuracy), larger(smaller(affordable, 2), affordable // 3))
+        tasks = smaller(tasks, larger(1, units or self.units))
         return tasks if tasks >= 16 else 1 << tasks.bit_length() - 1
 
     def absorb(self, other: "_Group") -> bool:
-        units = math.gcd(self.units, other.units)
+        units = sizes.gcd(self.units, other.units)
         common = self.alignment.keys() & other.alignment.keys()
         for buffer in common & (self.writes | other.writes):
-            units = math.gcd(units, self.alignment[buffer], other.alignment[buffer])
+            units = sizes.gcd(units, self.alignment[buffer], other.alignment[buffer])
         touched = sum(buffer.nbytes for buffer, parts in (self.alignment | other.alignment).items() if parts > 1)
         if units == 1 or not common.isdisjoint(other.unfilled) or not _TILE_BYTES < touched <= units * _LARGEST_TILE:
             return False
-        if self.tasks(other, units) < min(16, max(self.tasks(), other.tasks())):
+        together, *apart = map(sizes.estimate, (self.tasks(other, units), self.tasks(), other.tasks()))
+        if together < min(16, max(apart)):
             return False
         for buffer, parts in other.alignment.items():
-            self.alignment[buffer] = math.gcd(self.alignment.get(buffer, 0), parts)
+            self.alignment[buffer] = sizes.gcd(self.alignment.get(buffer, 0), parts)
         self.calls, self.units, self.cycles = self.calls + other.calls, units, self.cycles + other.cycles
         self.reads, self.writes, self.partial = (
             self.reads | other.reads,
@@ -126,14 +129,14 @@ class _Group:
         return True
 
     def _tile(self, tasks: int) -> int:
-        tile = -(-self.units // tasks)
+        tile = sizes.parts(self.units, tasks)
         if len(self.calls) > 1:
             touched = sum(buffer.nbytes for buffer, parts in self.alignment.items() if parts > 1)
-            tile = max(1, min(tile, _TILE_BYTES * self.units // touched))
+            tile = larger(1, smaller(tile, _TILE_BYTES // sizes.parts(touched, self.units)))
         for call in self.calls:
             # A kernel that matters gets whole vectors of rows.
             if call.schedule.vector == call.schedule.order[0] and 8 * call.cycles > self.cycles:
-                multiple = call.schedule.lanes // math.gcd(
+                multiple = call.schedule.lanes // sizes.gcd(
                     call.schedule.lanes, call.schedule.rows(call.kernel) // self.units
                 )
                 tile += -tile % multiple
@@ -142,7 +145,7 @@ class _Group:
     def steps(self, block: Block, machine: Machine) -> list[Step]:
         tasks = self.tasks()
         tile = self._tile(tasks)
-        tasks = min(tasks, -(-self.units // tile))
+        tasks = smaller(tasks, sizes.parts(self.units, tile))
         whole = tasks == 1 and len(self.calls) == 1
         before: list[Step] = []
         for call in self.calls:
@@ -159,7 +162,7 @@ class _Group:
             return [*tile_steps(before, block, machine), *self.calls]
         partials, after = {}, []
         for buffer, combine in self.partial.items() if tasks > 1 else ():
-            partials[buffer] = Buffer(buffer.dtype, (tasks - 1) * buffer.size, block)
+            partials[buffer] = Buffer(buffer.dtype, larger(tasks - 1, 1) * buffer.size, block)
             before.append(_fill(partials[buffer], combine, machine))
             after.append(_combine(partials[buffer], buffer, combine, machine))
         tiles = Tiles(self.calls, self.units, tile, tasks, partials)

@@ -5,7 +5,7 @@ from typing import Any
 
 from cotan._backends.cpu.ir import MEMORY_TYPES, constant_vector, vector_of
 from cotan._backends.cpu.operations import Operations, Value
-from cotan._compiler import elements
+from cotan._compiler import elements, sizes
 from cotan._compiler import index as ix
 from cotan._compiler.kernel import Kernel, stride_along
 from cotan._compiler.schedule import SHUFFLED, Schedule
@@ -37,9 +37,17 @@ class Access:
             else:
                 term = self.first_lane(atom.source)
                 if atom.kind != ix.ASSUMED:
-                    term = f.once(f"{'udiv' if atom.kind == ix.QUOTIENT else 'urem'} i64 {term}, {atom.scale}")
+                    term = f.once(
+                        f"{'udiv' if atom.kind == ix.QUOTIENT else 'urem'} i64 {term}, {f.integer(atom.scale)}"
+                    )
             total = f.add(total, f.mul(term, factor))
         return f.add(total, position.offset)
+
+    def _repeated(self, size: int, scalar: str) -> str:
+        text = self.f.integer(size)
+        if text[0] == "%" and scalar != "i64":
+            text = self.f.once(f"trunc i64 {text} to {scalar}")
+        return self.f.splat(text, scalar, self.lanes)
 
     def index(self, position: ix.Index, dtype: str) -> Value:
         """An index as a value: a vector if it differs between lanes."""
@@ -50,7 +58,10 @@ class Access:
         total = total if scalar == "i64" else f.once(f"trunc i64 {total} to {scalar}")
         if not uneven and not stride:
             return Value(total, dtype)
-        ramp = constant_vector(scalar, [n * stride for n in range(self.lanes)])
+        if sizes.are_known(stride):
+            ramp = constant_vector(scalar, [n * stride for n in range(self.lanes)])
+        else:
+            ramp = f.once(f"mul {kind} {constant_vector(scalar, range(self.lanes))}, {self._repeated(stride, scalar)}")
         total = f.once(f"add {kind} {f.splat(total, scalar, self.lanes)}, {ramp}")
         for atom, factor in uneven:
             if atom.kind == ix.VALUE:
@@ -58,23 +69,27 @@ class Access:
                 term = term if scalar == "i64" else f.once(f"trunc <{self.lanes} x i64> {term} to {kind}")
             else:
                 term = self.index(atom.source, self.index_type(atom.source) if scalar == "i32" else dtype)
-                wide, term = vector_of(MEMORY_TYPES[term.dtype], self.lanes), term.text
+                element, term = MEMORY_TYPES[term.dtype], term.text
+                wide = vector_of(element, self.lanes)
                 if atom.kind != ix.ASSUMED:
-                    divisor = f"splat ({wide.split()[-1][:-1]} {atom.scale})"
+                    divisor = self._repeated(atom.scale, element)
                     term = f.once(f"{'udiv' if atom.kind == ix.QUOTIENT else 'urem'} {wide} {term}, {divisor}")
                 term = term if wide == kind else f.once(f"trunc {wide} {term} to {kind}")
-            total = f.once(f"add {kind} {total}, {f.once(f'mul {kind} {term}, splat ({scalar} {factor})')}")
+            total = f.once(f"add {kind} {total}, {f.once(f'mul {kind} {term}, {self._repeated(factor, scalar)}')}")
         return Value(total, dtype, self.lanes)
 
     def index_type(self, position: ix.Index) -> str:
         """Vectors of indices are 32 bits wide where that is plenty."""
-        small = max(map(abs, ix.bounds(position))) + self.lanes * max([abs(n) for _, n in position.terms], default=0)
+        ends, factors = ix.bounds(position), [factor for _, factor in position.terms]
+        if not sizes.are_known(*ends, *factors):
+            return "i64"
+        small = max(map(abs, ends)) + self.lanes * max(map(abs, factors), default=0)
         return "i32" if small < 2**30 and self.stride(position) != 0 else "i64"
 
     def within(self, position: ix.Index, size: int) -> Value:
-        x = self.index(position, self.index_type(position) if size < 2**30 else "i64")
+        x = self.index(position, self.index_type(position) if sizes.are_known(size) and size < 2**30 else "i64")
         unsigned = "u" + x.dtype[1:]
-        return self.operations.apply("lt", "bool", [x._replace(dtype=unsigned), Value(str(size), unsigned)])
+        return self.operations.apply("lt", "bool", [x._replace(dtype=unsigned), Value(self.f.integer(size), unsigned)])
 
     def active(self, guard: Value | None) -> str | None:
         """The mask of the lanes that exist and whose guard holds."""
@@ -169,7 +184,7 @@ class Access:
         if stride == 0:
             offset, lanes = self.first_lane(position), 1
             if guard is not None:
-                offset = f.once(f"call i64 @llvm.umin.i64(i64 {offset}, i64 {size - 1})")
+                offset = f.once(f"call i64 @llvm.umin.i64(i64 {offset}, i64 {f.integer(size - 1)})")
             x = f.load(scalar, 1, f.offset(pointer, offset, scalar))
         elif stride is None or not -1 <= stride <= SHUFFLED:
             kind = vector_of(scalar, lanes)

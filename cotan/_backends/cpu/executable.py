@@ -1,10 +1,11 @@
 """Compiling a jaxpr, and calling the result."""
 
 import collections
+import copy
 import ctypes
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from cotan._backends.cpu import allocator, helpers, linker
 from cotan._backends.cpu.program_code import ModuleWriter, emit_program, needs_arena
 from cotan._backends.cpu.runtime import runtime
 from cotan._backends.cpu.target import Target, target_for, thread_count
-from cotan._compiler import listing, steps
+from cotan._compiler import listing, sizes, steps
 from cotan._compiler.graph import Graph, Node
 from cotan._compiler.planning import make_plan
 from cotan._compiler.schedule import Machine
@@ -29,17 +30,18 @@ _HOLDS_GIL = 20_000  # cycles up to which releasing the GIL would cost too much
 _KEPT_PROGRAMS = 512
 _COMPILING_THREADS = 8
 _BYTE = np.dtype(np.uint8)
+_MEASURE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class Details(NamedTuple):
     """What calling a program's code takes. It is stored with the code, as JSON."""
 
-    arena: int  # bytes that the caller provides, apart from each thread's scratch
+    arena: int  # bytes that the caller provides, apart from each thread's scratch; estimates if sizes are symbolic
     thread_scratch: int
     temporaries: int
     reused: list[int | None]  # for each output, the donated input whose memory it takes
     span: float  # the cycles from its start to its end, roughly
-    bounded: bool  # whether every loop has a known length
+    bounded: bool  # whether every loop has a constant length
     helpers: list[str]
     foreign: list[Any]
 
@@ -85,12 +87,12 @@ class Lowering:
         plan, module = self.plan, self.module
         loops = [step for step in steps.all_steps(plan.steps) if isinstance(step, steps.Loop)]
         details = Details(
-            arena=plan.arena if needs_arena(plan) else 0,
-            thread_scratch=plan.thread_scratch,
-            temporaries=plan.arena + self.threads * plan.thread_scratch,
+            arena=sizes.estimate(plan.arena) if needs_arena(plan) else 0,
+            thread_scratch=sizes.estimate(plan.thread_scratch),
+            temporaries=sizes.estimate(plan.arena + self.threads * plan.thread_scratch),
             reused=[buffer.offset if buffer.place == "input" else None for buffer in plan.outputs],
             span=sum(step.cycles / (self.threads if step.parallel else 1) for step in plan.steps),
-            bounded=all(loop.length is not None for loop in loops),
+            bounded=all(loop.length is not None for loop in loops) and not plan.variables,
             helpers=module.helpers,
             foreign=module.foreign,
         )
@@ -109,7 +111,8 @@ class Lowering:
             if (name, self.target) not in _linked_helpers:
                 _linked_helpers[name, self.target] = linker.link([code], self.target, {}, [name])
             imports[name] = _linked_helpers[name, self.target][name]
-        return linker.link(objects[len(details.helpers) :], self.target, runtime().symbols | imports, ["entry"])
+        exports = ["entry", "measure"] if self.graph.variables else ["entry"]
+        return linker.link(objects[len(details.helpers) :], self.target, runtime().symbols | imports, exports)
 
     def load(self) -> tuple[Details, Any]:
         """The program's code, from memory or disk if an equal graph has been compiled before."""
@@ -171,12 +174,33 @@ class Executable:
     def __init__(self, lowering: Lowering) -> None:
         self.details, self._library = lowering.load()
         self.in_avals, self.out_avals = lowering.jaxpr.in_avals, lowering.jaxpr.out_avals
-        self.donated, self.constants = lowering.donated, lowering.constants
+        self.donated, self.constants, self.variables = lowering.donated, lowering.constants, lowering.graph.variables
         self.callbacks = _Callbacks([node.attr for node in lowering.nodes if node.op == "host"])
         self.arena = self.details.arena + lowering.threads * self.details.thread_scratch
         long = self.details.span > _HOLDS_GIL or not self.details.bounded or bool(self.details.foreign)
         self.descriptor = np.array([self._library["entry"], lowering.threads, long], np.int64)
         self.native = runtime().call
+
+    def for_sizes(self, values: Mapping[str, int]) -> "Executable | None":
+        """This code, which has symbolic sizes, for one value of each variable; or None if it is not valid for those."""
+        from cotan._core.symbolic import evaluate
+
+        given = [values[name] for name in self.variables]
+        if not all(0 < value <= sizes.MAX_VARIABLE for value in given):
+            return None
+        variables, measured = np.array(given, np.int64), np.zeros(2, np.int64)
+        if _MEASURE(self._library["measure"])(variables.ctypes.data, measured.ctypes.data):
+            return None
+        sized, (arena, scratch) = copy.copy(self), measured.tolist()
+        sized.in_avals, sized.out_avals = (
+            [aval.update(shape=tuple(evaluate(dim, values) for dim in aval.shape)) for aval in avals]
+            for avals in (self.in_avals, self.out_avals)
+        )
+        sized.constants, sized.variables = [*self.constants, variables], []
+        sized.arena = max(
+            arena + int(self.descriptor[1]) * scratch, self.details.arena + self.details.thread_scratch > 0
+        )
+        return sized
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         outputs = [

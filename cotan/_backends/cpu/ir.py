@@ -3,8 +3,11 @@
 import contextlib
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+from cotan._backends.cpu import size_code
 from cotan._compiler import elements
+from cotan._compiler.sizes import Size
 
 TYPES = {name: f"i{8 * size}" for name, size in elements.BYTES.items()} | {"f32": "float", "f64": "double"}
 MEMORY_TYPES = dict(TYPES)
@@ -38,9 +41,14 @@ class Counter:
 
 
 class Function:
-    """The body of one function. Calling it adds an instruction and gives the name of the result."""
+    """The body of one function. Calling it adds an instruction and gives the name of the result.
 
-    def __init__(self) -> None:
+    If the program has symbolic sizes, `%sizes` points to the value of each of `variables`.
+    """
+
+    def __init__(self, variables: Sequence[str] = ()) -> None:
+        self.variables = variables
+        self._sizes: dict[Any, str] = {}
         self.lines: list[str] = []
         self.allocas: list[str] = []
         self.block = "entry"
@@ -68,6 +76,21 @@ class Function:
     def do(self, instruction: str) -> None:
         self.lines.append(instruction)
 
+    def at_start(self, instruction: str) -> str:
+        """An instruction that goes before the body, where every block can use it."""
+        if instruction not in self._sizes:
+            self._sizes[instruction] = "%" + self.name()
+            self.allocas.append(f"{self._sizes[instruction]} = {instruction}")
+        return self._sizes[instruction]
+
+    def integer(self, x: Any) -> str:
+        """A number, a name or a symbolic size as an operand."""
+        if type(x) is not Size:
+            return str(x)
+        if x not in self._sizes:
+            self._sizes[x] = size_code.value(self.at_start, x, self.variables)
+        return self._sizes[x]
+
     def alloca(self, element: str, count: int = 1, align: int = 8) -> str:
         name = "%" + self.name()
         self.allocas.append(f"{name} = alloca [{count} x {element}], align {align}")
@@ -86,22 +109,31 @@ class Function:
             self.start(label)
 
     def offset(self, pointer: str, index: str | int, element: str = "i8") -> str:
-        return pointer if index in (0, "0") else self.once(f"getelementptr {element}, ptr {pointer}, i64 {index}")
+        return (
+            pointer
+            if index in (0, "0")
+            else self.once(f"getelementptr {element}, ptr {pointer}, i64 {self.integer(index)}")
+        )
 
     def add(self, a: str | int, b: str | int) -> str:
-        return str(a) if b in (0, "0") else str(b) if a in (0, "0") else self.once(f"add i64 {a}, {b}")
+        a, b = self.integer(a), self.integer(b)
+        return a if b == "0" else b if a == "0" else self.once(f"add i64 {a}, {b}")
 
-    def mul(self, a: str | int, b: int) -> str:
-        return "0" if a in (0, "0") or b == 0 else str(a) if b == 1 else self.once(f"mul i64 {a}, {b}")
+    def sub(self, a: str | int, b: str | int) -> str:
+        return self.once(f"sub i64 {self.integer(a)}, {self.integer(b)}")
+
+    def mul(self, a: str | int, b: str | int) -> str:
+        a, b = self.integer(a), self.integer(b)
+        return "0" if "0" in (a, b) else a if b == "1" else self.once(f"mul i64 {a}, {b}")
 
     def least(self, a: str | int, b: str | int) -> str:
-        return self.once(f"call i64 @llvm.smin.i64(i64 {a}, i64 {b})")
+        return self.once(f"call i64 @llvm.smin.i64(i64 {self.integer(a)}, i64 {self.integer(b)})")
 
     def unravel(self, position: str, shape: Sequence[int]) -> list[str]:
         coordinates = []
-        for size in shape[:0:-1]:
-            coordinates.append(self.once(f"urem i64 {position}, {size}") if size > 1 else "0")
-            position = self.once(f"udiv i64 {position}, {size}") if size > 1 else position
+        for size in map(self.integer, shape[:0:-1]):
+            coordinates.append("0" if size == "1" else self.once(f"urem i64 {position}, {size}"))
+            position = position if size == "1" else self.once(f"udiv i64 {position}, {size}")
         return [position, *reversed(coordinates)] if shape else []
 
     def splat(self, value: str, scalar: str, lanes: int) -> str:
@@ -162,14 +194,14 @@ class Function:
         before, head, after = self.block, self.name(), self.name()
         self.do(f"br label %{head}")
         self.start(head)
-        phis = [(kind, first, "%" + self.name()) for kind, first in [("i64", str(start)), *carried]]
+        phis = [(kind, first, "%" + self.name()) for kind, first in [("i64", self.integer(start)), *carried]]
         position = len(self.lines)
         self.lines += [""] * len(phis)
         counter = Counter(phis[0][2], [name for _, _, name in phis[1:]])
         with self.scope():
             yield counter
         following = self(f"add nsw i64 {counter.value}, {step}")
-        self.do(f"br i1 {self(f'icmp slt i64 {following}, {end}')}, label %{head}, label %{after}")
+        self.do(f"br i1 {self(f'icmp slt i64 {following}, {self.integer(end)}')}, label %{head}, label %{after}")
         for n, ((kind, first, name), last) in enumerate(zip(phis, [following, *counter.carried], strict=True)):
             self.lines[position + n] = f"{name} = phi {kind} [{first}, %{before}], [{last}, %{self.block}]"
         self.start(after)

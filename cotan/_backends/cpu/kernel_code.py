@@ -8,7 +8,7 @@ from typing import Any
 from cotan._backends.cpu.access import Access
 from cotan._backends.cpu.ir import MEMORY_TYPES, TYPES, Counter, vector_of
 from cotan._backends.cpu.operations import Operations, Value
-from cotan._compiler import elements
+from cotan._compiler import elements, sizes
 from cotan._compiler.kernel import Kernel, Write
 from cotan._compiler.schedule import LONGEST_CHAIN, Schedule, is_complete, is_transposed, register_depth
 
@@ -54,9 +54,8 @@ class _Nest:
         """A very long sum of float32 is kept in float64, or else rounding errors would build up."""
         dtype, inner = self.kernel.slots[write.slot][0], self.loops[max(level, self.schedule.row_axes > 0) :]
         terms = math.prod(self.kernel.extents[axis] for (axis,) in inner)
-        return (
-            "f64" if (dtype, write.combine) == ("f32", "add") and terms > LONGEST_CHAIN * self.schedule.lanes else dtype
-        )
+        is_short = sizes.at_most(terms, LONGEST_CHAIN * self.schedule.lanes)
+        return "f64" if (dtype, write.combine) == ("f32", "add") and not is_short else dtype
 
     def _identity(self, write: Write, dtype: str) -> Value:
         lanes = self.schedule.lanes
@@ -122,7 +121,7 @@ class _Nest:
             numbers.sort(key=lambda n: writes[n].position.offset)
             first = writes[numbers[0]].position
             offsets = [writes[n].position.offset - first.offset for n in numbers]
-            if len(numbers) > 1 and offsets == list(range(access.stride(first) or 0)):
+            if 1 < len(numbers) == access.stride(first) and offsets == list(range(len(numbers))):
                 access.store_interleaved(slot, first, [access.values[writes[n].value] for n in numbers])
                 done += numbers
         return done
@@ -195,7 +194,7 @@ class _Nest:
         known = isinstance(end, int)
         if known and end <= lanes:
             self._vector_step(level, "0", end)
-        elif (end % lanes == 0) if known else not self.schedule.ragged:
+        elif not self.schedule.ragged if isinstance(end, str) else end % lanes == 0:
             with self._loop(start, end, lanes) as counter:
                 self._vector_step(level, counter.value, lanes)
         elif self.operations.target.has_masks and (
@@ -203,14 +202,14 @@ class _Nest:
         ):
             # Masking every step costs little next to a long body, and saves compiling it twice.
             with self._loop(start, end, lanes) as counter:
-                self._vector_step(level, counter.value, f.least(f(f"sub i64 {end}, {counter.value}"), lanes))
+                self._vector_step(level, counter.value, f.least(f.sub(end, counter.value), lanes))
         elif known:
             with self._loop(0, end - end % lanes, lanes) as counter:
                 self._vector_step(level, counter.value, lanes)
             self._vector_step(level, str(end - end % lanes), end % lanes)
         else:
-            rest = f(f"and i64 {f(f'sub i64 {end}, {start}')}, {lanes - 1}")
-            last = f(f"sub i64 {end}, {rest}")
+            rest = f(f"and i64 {f.sub(end, start)}, {lanes - 1}")
+            last = f.sub(end, rest)
             with self._when(f(f"icmp slt i64 {start}, {last}")), self._loop(start, last, lanes) as counter:
                 self._vector_step(level, counter.value, lanes)
             with self._when(f(f"icmp ne i64 {rest}, 0")):
@@ -221,7 +220,7 @@ class _Nest:
         f, access, lanes, (axis,) = self.f, self.access, self.schedule.lanes, self.loops[level]
         with self._loop(0, end, lanes) as outer:
             self.tile_start = outer.value
-            count = f.least(f(f"sub i64 {end}, {outer.value}"), lanes)
+            count = f.least(f.sub(end, outer.value), lanes)
             with self._loop(outer.value, f.add(outer.value, count)) as inner:
                 access.axes[axis] = inner.value
                 self.emit(level + 1)
@@ -232,7 +231,7 @@ class _Nest:
                 target = f.offset(access.pointers[slot], access.first_lane(position), MEMORY_TYPES[dtype])
                 helper = self.operations.helper(f"transpose_{8 * elements.BYTES[dtype]}_{lanes}")
                 f.do(
-                    f"call void @{helper}(ptr {tile}, ptr {target}, i64 {access.stride(position)}, "
+                    f"call void @{helper}(ptr {tile}, ptr {target}, i64 {f.integer(access.stride(position))}, "
                     f"i64 {self.present}, i64 {count})"
                 )
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cotan._backends.cpu.ir import TYPES, Function, literal, vector_of
 from cotan._backends.cpu.target import Target
-from cotan._compiler import elements
+from cotan._compiler import elements, sizes
 
 _PLAIN = {"add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor"}
 _FLOAT_PLAIN = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
@@ -164,6 +164,9 @@ class Operations:
     def _clamp(self, source: str, dtype: str, limit: int, x: str) -> str:
         if source[0] == "i":
             x = self._call("smax", source, x, "zeroinitializer")
+        if not sizes.are_known(limit):
+            x = x if TYPES[source] == "i64" else self.cast("zext", x, source, dtype)
+            return self._call("umin", dtype, x, self.f.splat(self.f.integer(limit), "i64", self.lanes))
         if limit < elements.limits(source)[1]:
             x = self._call("umin", source, x, self.number(limit, source))
         return x if TYPES[source] == "i64" else self.cast("zext", x, source, dtype)

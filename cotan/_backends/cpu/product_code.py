@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cotan._backends.cpu.ir import TYPES, Function
-from cotan._compiler import elements
+from cotan._compiler import elements, sizes
 from cotan._compiler.kernel import Product
 from cotan._compiler.product_tiles import LEFT_TILES, ProductTiles
 
@@ -24,13 +24,13 @@ class _Product:
         self.scalar, self.itemsize = TYPES[product.dtype], elements.BYTES[product.dtype]
         self.lanes = vector_bytes // self.itemsize
         batches, self.rows, self.columns, self.terms = product.sizes
-        self.units = batches, -(-self.rows // tiles.chunk), -(-self.columns // tiles.block)
+        self.units = batches, sizes.parts(self.rows, tiles.chunk), sizes.parts(self.columns, tiles.block)
 
     def _count(self, start: str, total: int, most: int) -> str | int:
         """How many of `total` things are in the part that begins at `start`."""
-        if total <= most or total % most == 0:
-            return min(total, most)
-        return self.f.least(self.f(f"sub i64 {total}, {start}"), most)
+        if total % most == 0:
+            return most
+        return total if sizes.are_known(total) and total < most else self.f.least(self.f.sub(total, start), most)
 
     def _fill_offsets(self, axes: Sequence[tuple[int, int]], first: str | int, depth: str | int) -> None:
         f = self.f
@@ -39,7 +39,9 @@ class _Product:
 
     def _pack(self, source: str, stride: int, depth: str | int, columns: str | int, width: int, place: int) -> str:
         name, packed = self.helper(f"pack_{8 * self.itemsize}_{width}"), self.f.offset("%scratch", place)
-        self.f.do(f"call void @{name}(ptr {source}, i64 {stride}, i64 {depth}, i64 {columns}, ptr {packed})")
+        self.f.do(
+            f"call void @{name}(ptr {source}, i64 {self.f.integer(stride)}, i64 {depth}, i64 {columns}, ptr {packed})"
+        )
         return packed
 
     def _tile_row(self, starts: str, depth: Any, right: str, out: str, rows: Any, columns: Any, adds: str) -> None:
@@ -49,25 +51,31 @@ class _Product:
         if tiles.packs_right or self.product.panel:
             stride, apart = tiles.width, f.mul(depth if tiles.packs_right else self.terms, tiles.width)
 
-        def run(width: int, first: str | int, panels: str | int) -> None:
-            edge, terms = "edge" if width % lanes else "whole", "paired" if self.product.paired else "single"
-            name = self.helper(
-                f"product_{self.product.dtype}_{terms}_{tiles.height}_{-(-width // lanes)}_{lanes}_{edge}"
-            )
+        def run(vectors: int, last: str | int, first: str | int, panels: str | int) -> None:
+            """Tiles of some vectors, the last of which has `last` lanes."""
+            edge, terms = "whole" if last == lanes else "edge", "paired" if self.product.paired else "single"
+            name = self.helper(f"product_{self.product.dtype}_{terms}_{tiles.height}_{vectors}_{lanes}_{edge}")
             source = f.offset(right, f(f"mul i64 {first}, {apart}"), self.scalar)
             target = f.offset(out, f.mul(first, tiles.width), self.scalar)
             f.do(
-                f"call void @{name}(ptr {starts}, ptr %scratch, i64 {depth}, ptr {source}, i64 {stride}, i64 {panels}, "
-                f"i64 {apart}, ptr {target}, i64 {self.columns}, i64 {rows}, i64 {width % lanes}, i1 {adds})"
+                f"call void @{name}(ptr {starts}, ptr %scratch, i64 {depth}, ptr {source}, i64 {f.integer(stride)}, "
+                f"i64 {panels}, i64 {apart}, ptr {target}, i64 {f.integer(self.columns)}, i64 {rows}, i64 {last}, "
+                f"i1 {adds})"
             )
 
         whole = columns // tiles.width if isinstance(columns, int) else f(f"udiv i64 {columns}, {tiles.width}")
-        if self.columns >= tiles.width:
+        rest, left_over = self.columns % tiles.width, f.sub(columns, f.mul(whole, tiles.width))
+        if rest != self.columns:
             with f.when(f(f"icmp ne i64 {whole}, 0")):
-                run(tiles.width, 0, whole)
-        if self.columns % tiles.width:
-            with f.when(f(f"icmp ne i64 {f.mul(whole, tiles.width)}, {columns}")):
-                run(self.columns % tiles.width, whole, 1)
+                run(tiles.width // lanes, lanes, 0, whole)
+        if not sizes.are_known(rest):
+            for vectors in range(1, tiles.width // lanes + 1):
+                last = f.sub(left_over, (vectors - 1) * lanes)
+                with f.when(f(f"icmp ult i64 {f.add(last, -1)}, {lanes}")):
+                    run(vectors, last, whole, 1)
+        elif rest:
+            with f.when(f(f"icmp ne i64 {left_over}, 0")):
+                run(-(-rest // lanes), (rest - 1) % lanes + 1, whole, 1)
 
     def _rows(self, chunk: str, left: str, depth: Any, right: str, out: str, columns: Any, adds: str) -> None:
         f, tiles, scalar, height = self.f, self.tiles, self.scalar, self.tiles.height
@@ -103,7 +111,7 @@ class _Product:
             f.add(fixed, f.load("i64", 1, move)) for fixed, move in zip(product.offsets, moves)
         ] or product.offsets
         evenly = len(product.summed) == 1  # in which case one table of offsets serves every run of terms
-        f.is_hot = tiles.depth * tiles.block < 2048 * len(product.rows) or (not evenly and tiles.depth < self.terms)
+        f.is_hot = tiles.depth * tiles.block < 2048 * len(product.rows) or (not evenly and tiles.depth != self.terms)
         if evenly or tiles.depth == self.terms:
             self._fill_offsets([(tiles.depth, tiles.height)] if tiles.packs_left else product.summed, 0, tiles.depth)
         with f.loop(start, end) as unit:
@@ -118,7 +126,7 @@ class _Product:
                 depth = self._count(term.value, self.terms, tiles.depth)
                 if evenly:
                     left = f.offset(left, f.mul(term.value, product.summed[0][1]), scalar)
-                elif tiles.depth < self.terms:
+                elif tiles.depth != self.terms:
                     self._fill_offsets(product.summed, term.value, depth)
                 right = f.offset(right, f.mul(term.value, product.right_stride), scalar)
                 if tiles.packs_right:
@@ -129,7 +137,7 @@ class _Product:
 
 def share(f: Function, count: int, tasks: int) -> tuple[str, str]:
     """The part of `range(count)` that belongs to task number `%task`."""
-    start, end = (f(f"udiv i64 {f.mul(task, count)}, {tasks}") for task in ("%task", f.add("%task", 1)))
+    start, end = (f(f"udiv i64 {f.mul(task, count)}, {f.integer(tasks)}") for task in ("%task", f.add("%task", 1)))
     return start, end
 
 

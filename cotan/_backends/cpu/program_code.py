@@ -2,19 +2,22 @@
 
 `buffers` has a pointer to each input, each constant and each output, and then one to the arena. The result is 0, or
 else what a callback or a poll returned to stop the program. See `runtime.py` for the functions that take `context`.
+
+If sizes are symbolic, the last constant holds the variables' values, and the module also has `measure`: see
+`size_code.py`.
 """
 
 import contextlib
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cotan._backends.cpu import helpers
+from cotan._backends.cpu import helpers, size_code
 from cotan._backends.cpu.ir import COLD, MEMORY_TYPES, TYPES, VARIABLES, Function, define
 from cotan._backends.cpu.kernel_code import emit_kernel
 from cotan._backends.cpu.operations import Operations, Value
 from cotan._backends.cpu.product_code import emit_product, share
 from cotan._backends.cpu.target import Target
-from cotan._compiler import steps
+from cotan._compiler import sizes, steps
 from cotan._compiler.kernel import Routine
 from cotan._compiler.memory import buffers_of
 from cotan._compiler.steps import Buffer, Plan, Step
@@ -59,7 +62,7 @@ class Module(NamedTuple):
 
 class ModuleWriter:
     def __init__(self, plan: Plan, target: Target) -> None:
-        self.plan, self.target = plan, target
+        self.plan, self.target, self.variables = plan, target, plan.variables
         self.functions: dict[
             tuple[str, str, bool, str], str
         ] = {}  # names by parameters and body, so that equal ones are one
@@ -88,20 +91,22 @@ class ModuleWriter:
         return self.functions.setdefault((parameters, body, f.is_hot, returned), f"{kind}{len(self.functions)}")
 
     def call_kernel(self, f: Function, call: steps.Call, pointers: Sequence[str], *rows: str) -> None:
-        name = self.named.get((call.kernel, call.schedule))
+        name, shared = self.named.get((call.kernel, call.schedule)), ["%sizes"] * bool(self.variables)
         if name is None:
-            body, slots = Function(), [f"%slot{n}" for n in range(len(pointers))]
+            body, slots = Function(self.variables), [f"%slot{n}" for n in range(len(pointers))]
             emit_kernel(self.operations(body), call.kernel, call.schedule, slots)
-            parameters = [f"ptr {slot}" for slot in slots] + ["i64 %begin", "i64 %end"] * bool(rows)
+            parameters = [f"ptr {slot}" for slot in slots + shared] + ["i64 %begin", "i64 %end"] * bool(rows)
             name = self.named[call.kernel, call.schedule] = self.function("kernel", ", ".join(parameters), body)
-        f.do(f"call void @{name}({', '.join([*(f'ptr {x}' for x in pointers), *(f'i64 {row}' for row in rows)])})")
+        f.do(
+            f"call void @{name}({', '.join([*(f'ptr {x}' for x in (*pointers, *shared)), *(f'i64 {row}' for row in rows)])})"
+        )
 
     def tiles_task(self, f: Function, step: steps.Tiles, pointers: dict[Buffer, str]) -> None:
         f.is_hot = False
         for buffer, partials in step.partials.items():
             own = f.offset(pointers[partials], f.mul(f.add("%task", -1), buffer.nbytes))
             pointers[buffer] = f(f"select i1 {f.once('icmp eq i64 %task, 0')}, ptr {pointers[buffer]}, ptr {own}")
-        with f.loop(*share(f, -(-step.units // step.tile), step.tasks)) as tile:
+        with f.loop(*share(f, sizes.parts(step.units, step.tile), step.tasks)) as tile:
             start = f.mul(tile.value, step.tile)
             end = f.least(f.add(start, step.tile), step.units)
             for call in step.calls:
@@ -154,7 +159,7 @@ class _Driver:
             self.has_variables |= place == "stack"
             return self.pointers[buffer]
         if place in ("arena", "thread"):
-            return f(f"getelementptr i8, ptr {self.arena}, i64 {buffer.offset}")
+            return f(f"getelementptr i8, ptr {self.arena}, i64 {f.integer(buffer.offset)}")
         return f(
             f"load ptr, ptr {f(f'getelementptr ptr, ptr %buffers, i64 {self.first_slots[place] + buffer.offset}')}"
         )
@@ -167,26 +172,26 @@ class _Driver:
         return self.f(f"icmp ne i8 {value}, 0") if buffer.dtype == "bool" else value
 
     def _pointer_list(self, buffers: Sequence[Buffer]) -> str:
-        self.most_arguments = max(self.most_arguments, len(buffers))
-        for n, buffer in enumerate(buffers):
-            self.f.do(
-                f"store ptr {self.pointer(buffer)}, ptr {self.f(f'getelementptr ptr, ptr %{self.arguments}, i64 {n}')}"
-            )
+        pointers = [*map(self.pointer, buffers), *["%sizes"] * bool(self.module.variables)]
+        self.most_arguments = max(self.most_arguments, len(pointers))
+        for n, pointer in enumerate(pointers):
+            self.f.do(f"store ptr {pointer}, ptr {self.f(f'getelementptr ptr, ptr %{self.arguments}, i64 {n}')}")
         return "%" + self.arguments
 
     def _run_tasks(self, step: Step, tasks: int, buffers: Sequence[Buffer], emit: Callable[..., None]) -> None:
         """Make a task function with `emit(function, pointers)`, and run it for each task."""
-        f, body, plan = self.f, Function(), self.module.plan
+        f, body, plan = self.f, Function(self.module.variables), self.module.plan
+        _find_sizes(body, "%arguments", len(buffers))
         emit(body, {x: body(f"load ptr, ptr {body.offset('%arguments', n, 'ptr')}") for n, x in enumerate(buffers)})
         name, arguments = self.module.function("task", _TASK, body), self._pointer_list(buffers)
-        scratch = f(f"getelementptr i8, ptr {self.arena}, i64 {plan.arena if step.parallel else step.scratch_offset}")
+        scratch = f.offset(self.arena, plan.arena if step.parallel else step.scratch_offset)
         if tasks == 1:
             f.do(f"call void @{name}(ptr {arguments}, i64 0, ptr {scratch})")
             return
         context = "%context" if step.parallel else "null"
         f.do(
-            f"call void @cotan_parallel(ptr {context}, ptr @{name}, ptr {arguments}, i64 {tasks}, "
-            f"ptr {scratch}, i64 {plan.thread_scratch})"
+            f"call void @cotan_parallel(ptr {context}, ptr @{name}, ptr {arguments}, i64 {f.integer(tasks)}, "
+            f"ptr {scratch}, i64 {f.integer(plan.thread_scratch)})"
         )
 
     def _stop_on(self, status: str) -> None:
@@ -302,7 +307,7 @@ class _Driver:
             for swap in step.swaps:
                 for buffer, pointer in zip(swap.buffers[::-1], list(map(self.pointer, swap.buffers))):
                     f.do(f"store ptr {pointer}, ptr {self.swapped[buffer]}")
-            if self.is_entry and (step.length is None or step.length > period):
+            if self.is_entry and (step.length is None or not sizes.at_most(step.length, period)):
                 due = f(f"icmp eq i64 {f(f'and i64 {counter.value}, {period - 1}')}, {period - 1}")
                 with f.when(due, rare=True):
                     self._stop_on(f("call i32 @cotan_poll(ptr %context)"))
@@ -319,13 +324,20 @@ class _Driver:
             self.f.do(VARIABLES)
 
 
+def _find_sizes(f: Function, pointers: str, number: int) -> None:
+    if f.variables:
+        f.allocas.append(f"%sizes = load ptr, ptr {f.at_start(f'getelementptr ptr, ptr {pointers}, i64 {number}')}")
+
+
 def needs_arena(plan: Plan) -> bool:
     """Whether the caller has to provide the arena."""
-    return plan.arena > STACK_ARENA or plan.thread_scratch > 0
+    return not sizes.at_most(plan.arena, STACK_ARENA) or not sizes.are_known(plan.arena) or plan.thread_scratch != 0
 
 
 def emit_program(plan: Plan, inputs: int, constants: int, target: Target, writer: type = ModuleWriter) -> Module:
-    module, f = writer(plan, target), Function()
+    module, f = writer(plan, target), Function(plan.variables)
+    _find_sizes(f, "%buffers", inputs + constants)
+    constants += bool(plan.variables)
     last = inputs + constants + len(plan.outputs)
     arena = (
         f(f"load ptr, ptr {f.offset('%buffers', last, 'ptr')}") if needs_arena(plan) else f.alloca("i8", plan.arena, 64)
@@ -336,4 +348,8 @@ def emit_program(plan: Plan, inputs: int, constants: int, target: Target, writer
     driver.block(plan.steps)
     driver.finish()
     entry = define("entry", "ptr %context, ptr %buffers", f.body("ret i32 0"), f.is_hot, "i32")
+    if plan.variables:
+        entry += size_code.measure(
+            plan.variables, plan.conditions, [plan.arena * needs_arena(plan), plan.thread_scratch]
+        )
     return module.finish(entry)

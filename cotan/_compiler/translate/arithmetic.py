@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from cotan._compiler import elements
+from cotan._compiler import elements, sizes
 from cotan._compiler.graph import Graph, Node, value_of
 from cotan._compiler.kernel import Routine
 from cotan._compiler.lower import lower_routine
-from cotan._compiler.translate.walker import Parts, Walker, expansion, is_complex, rule
+from cotan._compiler.translate.walker import Parts, Walker, expansion, is_complex, is_empty, rule, shape_of
 from cotan._core import dtypes
 from cotan._core.array import ArrayImpl
 from cotan._core.avals import ShapedArray
@@ -78,7 +78,7 @@ def _widened(w: Walker, eqn: JaxprEqn, args: Sequence[Parts]) -> list[Node]:
 
 def _folded(w: Walker, eqn: JaxprEqn, args: Sequence[Parts]) -> Parts | None:
     """The result of an elementwise primitive on constants."""
-    if not all(x[0].op == "const" and len(x) == 1 and atom.aval.nbytes for x, atom in zip(args, eqn.invars)):
+    if not all(x[0].op == "const" and len(x) == 1 and not is_empty(atom.aval) for x, atom in zip(args, eqn.invars)):
         return None
     if eqn.primitive.reference is None:
         return None
@@ -88,7 +88,7 @@ def _folded(w: Walker, eqn: JaxprEqn, args: Sequence[Parts]) -> Parts | None:
         value = np.frombuffer(x.attr.to_bytes(storage.itemsize, "little"), storage).reshape(())
         scalars.append(ArrayImpl(atom.aval.update(shape=()), value))
     result = w.constant(eqn.primitive.run(scalars, eqn.params))
-    return tuple(w.graph.bits(part.attr, part.dtype, eqn.outvars[0].aval.shape) for part in result)
+    return tuple(w.graph.bits(part.attr, part.dtype, shape_of(eqn.outvars[0].aval)) for part in result)
 
 
 @rule(*_ON_NUMBERS, *_ON_BITS, "add_any", "round")
@@ -97,7 +97,7 @@ def _native(w: Walker, eqn: JaxprEqn, *args: Parts) -> Parts | None:
     op = "add" if name == "add_any" else name
     if name == "add_any":
         for zero, other in args, args[::-1]:
-            if all(part.op == "const" and part.attr == 0 for part in zero) and other[0].shape == aval.shape:
+            if all(part.op == "const" and part.attr == 0 for part in zero) and other[0].shape == shape_of(aval):
                 return other
     if len(args[0]) == 2:
         if eqn.invars[0].aval.kind == "x":
@@ -150,14 +150,14 @@ def _expanded_on_scalars(w: Walker, eqn: JaxprEqn, *args: Parts) -> Parts | None
     primitive, aval = eqn.primitive, eqn.outvars[0].aval
     if primitive.multiple_results or primitive not in mlir.lowerings:
         return None
-    if any(is_complex(x.aval) or not x.aval.nbytes for x in (*eqn.invars, *eqn.outvars)):
+    if any(is_complex(x.aval) or is_empty(x.aval) for x in (*eqn.invars, *eqn.outvars)):
         return None
     if (folded := _folded(w, eqn, args)) is not None:
         return folded
     if primitive.name == "pow" and eqn.invars[1].aval.dtype in elements.NATIVE and aval.dtype in elements.NATIVE:
         exponent = value_of(args[1][0])
         if exponent and abs(exponent) <= 4 and exponent % 0.5 == 0:
-            return (w.graph.broadcast(_small_power(w.graph, args[0][0], exponent), aval.shape),)
+            return (w.graph.broadcast(_small_power(w.graph, args[0][0], exponent), shape_of(aval)),)
     scalars = [ShapedArray((), x.aval.dtype) for x in eqn.invars]
     key = (mlir.lowerings[primitive], *scalars, *eqn.params.items())
     if key not in _routines:
@@ -179,7 +179,7 @@ def _libm(w: Walker, eqn: JaxprEqn, *args: Parts) -> Parts:
 
 @rule("select_n")
 def _select(w: Walker, eqn: JaxprEqn, which: Parts, *cases: Parts) -> Parts:
-    graph, shape = w.graph, eqn.outvars[0].aval.shape
+    graph, shape = w.graph, shape_of(eqn.outvars[0].aval)
     choice, result = widen(w, which[0], eqn.invars[0].aval.dtype), cases[0]
     for number, case in enumerate(cases[1 : elements.limits(choice.dtype)[1] + 1], 1):
         taken = choice if choice.dtype == "bool" else graph.apply("ge", choice, graph.const(number, choice.dtype))
@@ -211,8 +211,15 @@ def _bitcast(w: Walker, eqn: JaxprEqn, x: Parts) -> Parts | None:
     if x[0].dtype == dtype:
         return x
     return (
-        w.graph.bits(x[0].attr, dtype, new.shape) if x[0].op == "const" else w.graph.apply("bitcast", *x, dtype=dtype),
+        w.graph.bits(x[0].attr, dtype, shape_of(new))
+        if x[0].op == "const"
+        else w.graph.apply("bitcast", *x, dtype=dtype),
     )
+
+
+@rule("dim_as_value")
+def _size(w: Walker, eqn: JaxprEqn) -> Parts:
+    return (narrow(w, w.graph.const(sizes.of(eqn.params["dim"]), "i64"), eqn.outvars[0].aval.dtype),)
 
 
 @rule("real", "imag")
@@ -222,7 +229,7 @@ def _part(w: Walker, eqn: JaxprEqn, x: Parts) -> Parts:
 
 @rule("complex")
 def _complex(w: Walker, eqn: JaxprEqn, real: Parts, imaginary: Parts) -> Parts:
-    return tuple(w.graph.broadcast(part, eqn.outvars[0].aval.shape) for part in real + imaginary)
+    return tuple(w.graph.broadcast(part, shape_of(eqn.outvars[0].aval)) for part in real + imaginary)
 
 
 @rule("stop_gradient", "copy")

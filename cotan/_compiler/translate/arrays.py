@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from cotan._compiler import elements
+from cotan._compiler import elements, sizes
 from cotan._compiler import index as ix
 from cotan._compiler.graph import Graph, Layout, Node, Update
 from cotan._compiler.translate.arithmetic import narrow, wide_dtype, widen
-from cotan._compiler.translate.walker import Parts, Walker, rule
+from cotan._compiler.translate.walker import Parts, Walker, rule, shape_of
 from cotan._core import dtypes
 from cotan._core.array import ArrayImpl
 from cotan._core.jaxpr import JaxprEqn
@@ -22,27 +22,32 @@ _COMBINES |= {"scatter-min": "min", "scatter-max": "max"}
 
 
 def _viewed(w: Walker, eqn: JaxprEqn, x: Parts, layout: Layout, starts: Sequence[Node] = ()) -> Parts:
-    return tuple(w.graph.view(part, eqn.outvars[0].aval.shape, layout, starts) for part in x)
+    return tuple(w.graph.view(part, shape_of(eqn.outvars[0].aval), layout, starts) for part in x)
 
 
 @rule("iota")
 def _iota(w: Walker, eqn: JaxprEqn) -> Parts:
     aval, axis = eqn.outvars[0].aval, eqn.params["dimension"]
-    size = aval.shape[axis]
-    ramp = w.graph.node("iota", (), (size,), "i32" if size < 2**31 else "i64")
-    return (w.graph.broadcast(narrow(w, ramp, aval.dtype), aval.shape, (axis,)), *w.zeros(aval)[1:])
+    shape = shape_of(aval)
+    fits = not sizes.at_most(2**31, shape[axis])
+    if fits:
+        w.graph.require(shape[axis], 2**31 - 1)
+    ramp = w.graph.node("iota", (), (shape[axis],), "i32" if fits else "i64")
+    return (w.graph.broadcast(narrow(w, ramp, aval.dtype), shape, (axis,)), *w.zeros(aval)[1:])
 
 
 @rule("broadcast_in_dim")
 def _broadcast(w: Walker, eqn: JaxprEqn, x: Parts) -> Parts:
-    return tuple(w.graph.broadcast(part, eqn.outvars[0].aval.shape, eqn.params["broadcast_dimensions"]) for part in x)
+    return tuple(
+        w.graph.broadcast(part, shape_of(eqn.outvars[0].aval), eqn.params["broadcast_dimensions"]) for part in x
+    )
 
 
 @rule("reshape", "squeeze")
 def _reshape(w: Walker, eqn: JaxprEqn, x: Parts) -> Parts:
     if eqn.primitive.name == "reshape" and (order := eqn.params.get("dimensions")) is not None:
         x = tuple(w.graph.transpose(part, order) for part in x)
-    return tuple(w.graph.reshape(part, eqn.outvars[0].aval.shape) for part in x)
+    return tuple(w.graph.reshape(part, shape_of(eqn.outvars[0].aval)) for part in x)
 
 
 @rule("transpose")
@@ -58,7 +63,7 @@ def _sliced(shape: Shape, starts: Sequence[int], steps: Sequence[int] | None = N
 
 @rule("slice")
 def _slice(w: Walker, eqn: JaxprEqn, x: Parts) -> Parts:
-    return _viewed(w, eqn, x, _sliced(x[0].shape, eqn.params["start_indices"], eqn.params["strides"]))
+    return _viewed(w, eqn, x, _sliced(x[0].shape, *sizes.of((eqn.params["start_indices"], eqn.params["strides"]))))
 
 
 @rule("rev")
@@ -70,8 +75,8 @@ def _reverse(w: Walker, eqn: JaxprEqn, x: Parts) -> Parts:
 
 @rule("strided_view")
 def _strided_view(w: Walker, eqn: JaxprEqn, x: Parts) -> Parts:
-    layout = _sliced(x[0].shape, eqn.params["starts"])
-    strides = tuple(0 if step is None else layout.strides[step[0]] * step[1] for step in eqn.params["steps"])
+    layout = _sliced(x[0].shape, sizes.of(eqn.params["starts"]))
+    strides = tuple(0 if step is None else layout.strides[step[0]] * step[1] for step in sizes.of(eqn.params["steps"]))
     return _viewed(w, eqn, x, Layout(strides, layout.offset))
 
 
@@ -80,9 +85,9 @@ def _padded(graph: Graph, x: Node, fill: Node, shape: Shape, config: Sequence[tu
     firsts, counts, lows, steps = [], [], [], []
     for size, total, (low, _, interior) in zip(x.shape, shape, config):
         step = interior + 1 if size > 1 else 1
-        first = max(-(low // step), 0)
+        first = sizes.larger(-(low // step), 0)
         firsts.append(first)
-        counts.append(max(min(size, (total - 1 - low) // step + 1) - first, 0))
+        counts.append(sizes.larger(sizes.smaller(size, (total - 1 - low) // step + 1) - first, 0))
         lows.append(low + first * step)
         steps.append(step)
     kept = graph.view(x, tuple(counts), _sliced(x.shape, firsts))
@@ -95,13 +100,13 @@ def _padded(graph: Graph, x: Node, fill: Node, shape: Shape, config: Sequence[tu
 
 @rule("pad")
 def _pad(w: Walker, eqn: JaxprEqn, x: Parts, fill: Parts) -> Parts:
-    shape = eqn.outvars[0].aval.shape
-    return tuple(_padded(w.graph, *pair, shape, eqn.params["padding_config"]) for pair in zip(x, fill))
+    shape = shape_of(eqn.outvars[0].aval)
+    return tuple(_padded(w.graph, *pair, shape, sizes.of(eqn.params["padding_config"])) for pair in zip(x, fill))
 
 
 @rule("concatenate")
 def _concatenate(w: Walker, eqn: JaxprEqn, *operands: Parts) -> Parts:
-    shape, axis = eqn.outvars[0].aval.shape, eqn.params["dimension"]
+    shape, axis = shape_of(eqn.outvars[0].aval), eqn.params["dimension"]
     strides, results = ix.row_major(shape), []
     for pieces in zip(*operands):
         whole, offset = w.graph.fresh("empty", (), shape, pieces[0].dtype), 0
@@ -113,15 +118,17 @@ def _concatenate(w: Walker, eqn: JaxprEqn, *operands: Parts) -> Parts:
     return tuple(results)
 
 
-def _window(w: Walker, shape: Shape, sizes: Shape, starts: Sequence[Parts], atoms: Sequence[Any]) -> tuple[Layout, Any]:
+def _window(
+    w: Walker, shape: Shape, window: Shape, starts: Sequence[Parts], atoms: Sequence[Any]
+) -> tuple[Layout, Any]:
     strides = ix.row_major(shape)
-    moves = tuple((stride, total - size) for stride, total, size in zip(strides, shape, sizes))
+    moves = tuple((stride, total - size) for stride, total, size in zip(strides, shape, window))
     return Layout(strides, 0, moves), [widen(w, start[0], atom.aval.dtype) for start, atom in zip(starts, atoms)]
 
 
 @rule("dynamic_slice")
 def _dynamic_slice(w: Walker, eqn: JaxprEqn, x: Parts, *starts: Parts) -> Parts:
-    return _viewed(w, eqn, x, *_window(w, x[0].shape, eqn.outvars[0].aval.shape, starts, eqn.invars[1:]))
+    return _viewed(w, eqn, x, *_window(w, x[0].shape, shape_of(eqn.outvars[0].aval), starts, eqn.invars[1:]))
 
 
 @rule("dynamic_update_slice")
@@ -132,9 +139,9 @@ def _dynamic_update_slice(w: Walker, eqn: JaxprEqn, x: Parts, values: Parts, *st
     return tuple(w.graph.update(*pair, Update(layout), nodes) for pair in zip(x, values))
 
 
-def _windows(w: Walker, eqn: JaxprEqn, indices: Parts, shape: Shape, sizes: Sequence[int]) -> tuple[Layout, Any, Node]:
+def _windows(w: Walker, eqn: JaxprEqn, indices: Parts, shape: Shape, widths: Sequence[int]) -> tuple[Layout, Any, Node]:
     """For a gather's result or a scatter's updates of this shape: the layout, the starts, and which are in range."""
-    graph, operand_shape, numbers = w.graph, eqn.invars[0].aval.shape, eqn.params["dimension_numbers"]
+    graph, operand_shape, numbers = w.graph, shape_of(eqn.invars[0].aval), eqn.params["dimension_numbers"]
     window, _, indexed, batching, partners = numbers
     operand_strides, strides = ix.row_major(operand_shape), [0] * len(shape)
     listing = [axis for axis in range(len(shape)) if axis not in window]
@@ -149,8 +156,8 @@ def _windows(w: Walker, eqn: JaxprEqn, indices: Parts, shape: Shape, sizes: Sequ
     starts, moves, inside = [], [], graph.const(1, "bool")
     for entry, axis in enumerate(indexed):
         start = graph.view(table, listed, Layout(ix.row_major(table.shape)[:-1], entry))
-        limit = operand_shape[axis] - sizes[axis]
-        highest = graph.const(min(limit, elements.limits(table.dtype)[1]), unsigned)
+        limit = operand_shape[axis] - widths[axis]
+        highest = graph.const(sizes.smaller(limit, elements.limits(table.dtype)[1]), unsigned)
         inside = graph.apply("and", inside, graph.apply("le", graph.convert(start, unsigned), highest))
         starts.append(graph.broadcast(start, shape, listing) if listed else start)
         moves.append((operand_strides[axis], limit))
@@ -164,7 +171,7 @@ def _windows(w: Walker, eqn: JaxprEqn, indices: Parts, shape: Shape, sizes: Sequ
 @rule("gather")
 def _gather(w: Walker, eqn: JaxprEqn, x: Parts, indices: Parts) -> Parts:
     aval = eqn.outvars[0].aval
-    layout, starts, inside = _windows(w, eqn, indices, aval.shape, eqn.params["slice_sizes"])
+    layout, starts, inside = _windows(w, eqn, indices, shape_of(aval), sizes.of(eqn.params["slice_sizes"]))
     result = _viewed(w, eqn, x, layout, starts)
     if eqn.params["mode"] is not _addressing.FILL_OR_DROP:
         return result
@@ -182,10 +189,10 @@ def _scatter(w: Walker, eqn: JaxprEqn, x: Parts, indices: Parts, updates: Parts)
         return x
     if dtype == dtypes.bool_:
         combine = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(combine or "")
-    sizes = [1] * len(x[0].shape)
-    for axis, position in zip(_addressing.window_axes(len(sizes), numbers), numbers.update_window_dims):
-        sizes[axis] = shape[position]
-    layout, starts, inside = _windows(w, eqn, indices, shape, sizes)
+    widths = [1] * len(x[0].shape)
+    for axis, position in zip(_addressing.window_axes(len(widths), numbers), numbers.update_window_dims):
+        widths[axis] = shape[position]
+    layout, starts, inside = _windows(w, eqn, indices, shape, widths)
     mask = None if eqn.params["mode"] is _addressing.CLIP else inside
     widens = combine is not None and wide_dtype(dtype) != dtype
     results = []

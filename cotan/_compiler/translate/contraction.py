@@ -10,8 +10,9 @@ from cotan._compiler.graph import Graph, Layout, Node, has_array_starts, inverse
 from cotan._compiler.kernel import Product
 from cotan._compiler.product_tiles import panel_width
 from cotan._compiler.schedule import Machine
+from cotan._compiler.sizes import are_known, estimate
 from cotan._compiler.translate.arithmetic import narrow, widen
-from cotan._compiler.translate.walker import Parts, Walker, rule
+from cotan._compiler.translate.walker import Parts, Walker, rule, shape_of
 from cotan._core.jaxpr import JaxprEqn
 from cotan._core.typing import DType
 
@@ -93,7 +94,7 @@ def _sum_of_products(graph: Graph, sides: Sequence[_Side], shape: tuple[int, ...
 
 def _cost(graph: Graph, machine: Machine, rows: _Side, columns: _Side, last_axis: int) -> float:
     """Roughly the cycles of a tiled product whose vectors run along the free axes of `columns`."""
-    m, n, k = rows.count(rows.free), columns.count(columns.free), rows.count(rows.summed)
+    m, n, k = map(estimate, (rows.count(rows.free), columns.count(columns.free), rows.count(rows.summed)))
     lanes = machine.vector_bytes // elements.BYTES[rows.node.dtype]
     vectors = -(-n // lanes)
     cycles = m * k * vectors * (0.7 if vectors == 1 else 0.5)
@@ -134,7 +135,7 @@ def _tiled(graph: Graph, machine: Machine, rows: _Side, columns: _Side, paired: 
     n, k, invariant = columns.count(columns.free), columns.count(columns.summed), _is_invariant(graph, right)
     panel = panel_width(left.dtype, rows.count(rows.free), n, machine)
     # An operand that has to be copied anyway, or can be once for a whole loop, is copied straight into panels.
-    if n > panel and (k * n >= 4096 if invariant else n % panel == 0 and not columns.has_rows()):
+    if are_known(n) and n > panel and (k * n >= 4096 if invariant else n % panel == 0 and not columns.has_rows()):
         right = _in_panels(graph, graph.reshape(right, (*right.shape[:batches], k, n)), panel)
     else:
         right, panel = right if columns.has_rows() else graph.in_memory(right), 0
@@ -223,11 +224,11 @@ def _dot_general(w: Walker, eqn: JaxprEqn, lhs: Parts, rhs: Parts) -> Parts | No
     order = _wanted_order(w, eqn)
     (m, n), k = (side.count(side.free) for side in sides), sides[0].count(sides[0].summed)
     if min(m, n) == 1 or k <= 3 or m * n * k <= _TINY or dtype == "bool":
-        result = _sum_of_products(graph, sides, aval.shape, order)
+        result = _sum_of_products(graph, sides, shape_of(aval), order)
     else:
-        last_axis = [axis for axis in order if aval.shape[axis] > 1][-1]
+        last_axis = [axis for axis in order if aval.shape[axis] != 1][-1]
         halves = [_half_words(w, x[0], atom.aval.dtype, dtype) for x, atom in zip((lhs, rhs), eqn.invars)]
-        if paired := all(halves) and len(sides[0].summed) == 1 and k >= 16 and min(m, n) >= 8:
+        if paired := all(halves) and len(sides[0].summed) == 1 and are_known(k) and k >= 16 and min(m, n) >= 8:
             sides = [side._replace(node=_in_pairs(graph, x, side.summed[0], dtype)) for side, x in zip(sides, halves)]
         rows, columns = min(sides, sides[::-1], key=lambda pair: _cost(graph, w.machine, pair[0], pair[1], last_axis))
         result = _tiled(graph, w.machine, rows, columns, paired)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from cotan._compiler import index as ix
+from cotan._compiler import sizes
 from cotan._compiler.fusion import SMALL
 from cotan._compiler.graph import IN_MEMORY, Block, Control, Graph, Layout, Node, Update
-from cotan._compiler.translate.walker import Parts, Walker, rule
+from cotan._compiler.translate.walker import Parts, Walker, rule, shape_of
 from cotan._core import dtypes
 from cotan._core.jaxpr import JaxprEqn, Literal
 from cotan._core.lists import split_list
@@ -44,7 +45,7 @@ def _run(graph: Graph, control: Control, initial: Sequence[Node], *index: Node) 
 
 
 def _empty(w: Walker, aval: Any, *leading: int) -> Parts:
-    return tuple(w.graph.fresh("empty", (), (*leading, *aval.shape), part.dtype) for part in w.zeros(aval))
+    return tuple(w.graph.fresh("empty", (), (*leading, *shape_of(aval)), part.dtype) for part in w.zeros(aval))
 
 
 @rule("jit", "custom_jvp_call", "custom_vjp_call")
@@ -63,10 +64,11 @@ def _counters(jaxpr: Any, skipped: int, initial: Sequence[Parts]) -> Iterator[tu
 
 @rule("scan")
 def _scan(w: Walker, eqn: JaxprEqn, *args: Parts) -> list[Parts]:
-    graph, jaxpr, length = w.graph, eqn.params["jaxpr"], eqn.params["length"]
+    graph, jaxpr, length = w.graph, eqn.params["jaxpr"], sizes.of(eqn.params["length"])
     consts, initial, xs = split_list(args, eqn.params["num_consts"], eqn.params["num_carry"])
     if length == 0:
         return initial + [w.zeros(var.aval) for var in eqn.outvars[len(initial) :]]
+    graph.require(1, length)
     state = initial + [_empty(w, aval, length) for aval in jaxpr.out_avals[len(initial) :]]
 
     def row(x: Node) -> Layout:
@@ -80,7 +82,7 @@ def _scan(w: Walker, eqn: JaxprEqn, *args: Parts) -> list[Parts]:
         return _flat(carried) + [graph.update(stack, y, Update(row(stack)), [at]) for stack, y in pairs]
 
     def body(block: Any) -> list[Node]:
-        block.counter.span = (0, length - 1)
+        block.counter.span = (0, graph.const(length - 1, "i64").span[1])
         carries = _grouped(block.params, state)
         for number, stride in _counters(jaxpr, len(consts), initial):
             (first,) = initial[number]
@@ -168,7 +170,8 @@ def _while(w: Walker, eqn: JaxprEqn, *args: Parts) -> list[Parts]:
         return _flat(w.walk(params["body_jaxpr"], step_consts + _grouped(carries, state)))
 
     width = w.machine.vector_bytes // (1 if len(initial) < 3 else 2)  # lanes whose state fits in registers
-    if lanes.size >= 4 * width and not eqn.effects and all(x.shape == lanes.shape for x in initial):
+    is_wide = type(lanes.size) is int and lanes.size >= 4 * width
+    if is_wide and not eqn.effects and all(x.shape == lanes.shape for x in initial):
         sliced_test = _lane_wise(graph, initial, lambda carries: [test(carries)])
         if sliced_test is not None and (sliced_step := _lane_wise(graph, initial, step)) is not None:
             return _grouped(_repeat_in_slices(graph, width, initial, sliced_test, sliced_step), state)
@@ -184,7 +187,7 @@ def _cond(w: Walker, eqn: JaxprEqn, index: Parts, *operands: Parts) -> list[Part
     # An operand that some branch returns as it is becomes the result's memory, so the others can update it in place.
     passed: dict[int, int] = {}
     for branch in branches:
-        positions = {var: position for position, var in enumerate(branch.invars) if var.aval.size > SMALL}
+        positions = {var: position for position, var in enumerate(branch.invars) if sizes.of(var.aval.size) > SMALL}
         for n, atom in enumerate(branch.outvars):
             if atom in positions and n not in passed and positions[atom] not in passed.values():
                 passed[n] = positions[atom]
@@ -219,6 +222,8 @@ def _results(w: Walker, eqn: JaxprEqn, node: Node) -> list[Parts]:
 def _host_call(w: Walker, eqn: JaxprEqn, *args: Parts) -> list[Parts]:
     graph = w.graph
     signature = [x.aval for x in eqn.invars], [x.aval for x in eqn.outvars]
+    if any(type(aval.size) is not int for avals in signature for aval in avals):
+        raise sizes.NeedsConstant("a callback is given arrays of symbolic size")
     node = graph.fresh(
         "host", [graph.in_memory(w.packed(x)) for x in args], (), "bool", (eqn.params["function"], *signature)
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cotan._compiler import elements
+from cotan._compiler import elements, sizes
 from cotan._compiler import index as ix
 from cotan._compiler.graph import Graph, Layout, Node, Update
 from cotan._compiler.schedule import Machine
@@ -16,6 +16,7 @@ from cotan._core.errors import leaked_tracer
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Literal
 from cotan._core.staging import trace_closed
 from cotan._core.trace import Tracer, state
+from cotan._core.typing import Shape
 from cotan.interpreters import mlir
 from cotan.interpreters import partial_eval as pe
 from cotan.lax._builtin import Builtin
@@ -23,7 +24,8 @@ from cotan.lax._builtin import Builtin
 # An array in the graph: one node, or the real and imaginary parts of a complex one.
 Parts = tuple[Node, ...]
 # By primitive name: (walker, eqn, *parts) -> parts or a list of them, or None to have the primitive expanded.
-RULES: dict[str, Callable[..., Any]] = {}
+Rules = dict[str, Callable[..., Any]]
+RULES: Rules = {}
 
 
 def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -38,6 +40,14 @@ def is_complex(aval: Any) -> bool:
     return aval.storage.kind == "c"
 
 
+def shape_of(aval: Any) -> Shape:
+    return aval.shape if type(aval.size) is int and aval.size else sizes.of(aval.shape)
+
+
+def is_empty(aval: Any) -> bool:
+    return 0 in aval.shape or not aval.storage.itemsize
+
+
 def expansion(function: Callable[..., Any], eqn: JaxprEqn, avals: Sequence[Any]) -> ClosedJaxpr:
     """Trace what stands for an equation."""
     expand = functools.partial(function, **eqn.params)
@@ -49,8 +59,10 @@ def expansion(function: Callable[..., Any], eqn: JaxprEqn, avals: Sequence[Any])
 
 
 class Walker:
-    def __init__(self, machine: Any = None) -> None:
-        self.graph, self.machine = Graph(), machine
+    """A back end's own `rules` are tried before the others."""
+
+    def __init__(self, machine: Any = None, rules: Rules | None = None) -> None:
+        self.graph, self.machine, self.rules = Graph(), machine, rules or {}
         self.jaxpr: Any = None  # the one being walked
         self._constants: dict[int, tuple[np.ndarray, Parts]] = {}
         self._expansions: dict[Any, ClosedJaxpr] = {}
@@ -68,13 +80,14 @@ class Walker:
         return [self.constant(x.val) if type(x) is Literal else env[x] for x in jaxpr.outvars]
 
     def _equation(self, eqn: JaxprEqn, inputs: list[Parts]) -> Sequence[Parts]:
-        if not eqn.effects and not any(var.aval.nbytes for var in eqn.outvars):
+        if not eqn.effects and all(is_empty(var.aval) for var in eqn.outvars):
             return [self.zeros(var.aval) for var in eqn.outvars]
         primitive = eqn.primitive
         if isinstance(primitive, Builtin):
-            known = RULES.get(primitive.name) or (RULES["elementwise"] if primitive.elementwise else None)
-            if known is not None and (result := known(self, eqn, *inputs)) is not None:
-                return result if primitive.multiple_results else [result]
+            usual = RULES.get(primitive.name) or (RULES["elementwise"] if primitive.elementwise else None)
+            for known in self.rules.get(primitive.name), usual:
+                if known is not None and (result := known(self, eqn, *inputs)) is not None:
+                    return result if primitive.multiple_results else [result]
         return self.walk(self._expanded(eqn), inputs)
 
     def _expanded(self, eqn: JaxprEqn) -> ClosedJaxpr:
@@ -102,14 +115,14 @@ class Walker:
         return found
 
     def zeros(self, aval: Any) -> Parts:
-        return (self.graph.bits(0, elements.held_as(aval.storage), aval.shape),) * (1 + is_complex(aval))
+        return (self.graph.bits(0, elements.held_as(aval.storage), shape_of(aval)),) * (1 + is_complex(aval))
 
     def constant(self, x: Any) -> Parts:
         if isinstance(x, Tracer):
             raise leaked_tracer(x)
         array = x if type(x) is ArrayImpl else to_array(x)
         aval, value = array.aval, array._numpy()
-        if not aval.nbytes:
+        if is_empty(aval):
             return self.zeros(aval)
         if aval.size == 1:
             dtype, raw = elements.held_as(aval.storage), value.tobytes()
@@ -123,16 +136,16 @@ class Walker:
 
     def stored(self, op: str, aval: Any, attr: Any, args: Sequence[Node] = ()) -> Node:
         """A node for memory that is laid out as NumPy would lay out this type."""
-        shape = (*aval.shape, 2) if is_complex(aval) else aval.shape
+        shape = (*shape_of(aval), 2) if is_complex(aval) else shape_of(aval)
         return self.graph.fresh(op, args, shape, elements.held_as(aval.storage), attr)
 
     def unpacked(self, node: Node, aval: Any) -> Parts:
         """The parts of an array that is laid out as in NumPy."""
-        if not aval.nbytes:
+        if is_empty(aval):
             return self.zeros(aval)
         if not is_complex(aval):
             return (node,)
-        return tuple(self.graph.view(node, aval.shape, Layout(ix.row_major(node.shape)[:-1], n)) for n in range(2))
+        return tuple(self.graph.view(node, shape_of(aval), Layout(ix.row_major(node.shape)[:-1], n)) for n in range(2))
 
     def packed(self, parts: Parts) -> Node:
         """The inverse of `unpacked`."""
@@ -144,14 +157,24 @@ class Walker:
         return node
 
 
-def translate(closed: ClosedJaxpr, machine: Machine) -> Graph:
+def _declare_variables(graph: Graph, avals: Sequence[ShapedArray]) -> None:
+    dims = [dim for aval in avals for dim in aval.shape if type(dim) is not int]
+    graph.variables = sorted({name for dim in dims for name in dim.variables})
+    # Sizes are simplified by their constraints, so the code depends on them.
+    for constraint in dims[0].scope.constraints if dims else ():
+        left, right = sizes.of((constraint.left, constraint.right))
+        graph.conditions.update(dict.fromkeys([(right, left), (left, right)][: 1 + (constraint.relation == "==")]))
+
+
+def translate(closed: ClosedJaxpr, machine: Machine, rules: Rules | None = None) -> Graph:
     """The graph of a program. Its inputs are the main block's parameters."""
-    walker = Walker(machine)
+    walker = Walker(machine, rules)
     graph = walker.graph
     avals: list[ShapedArray] = closed.in_avals
+    _declare_variables(graph, avals)
     graph.main.params = [walker.stored("input", aval, position) for position, aval in enumerate(avals)]
     live = pe.dce_closed_jaxpr(closed, [True] * len(closed.outvars), True)[0]
     outputs = walker.walk(live, [walker.unpacked(node, aval) for node, aval in zip(graph.main.params, avals)])
     nothing = graph.bits(0, "u8", (0,))
-    graph.leave([walker.packed(parts) if x.nbytes else nothing for parts, x in zip(outputs, closed.out_avals)])
+    graph.leave([nothing if is_empty(x) else walker.packed(parts) for parts, x in zip(outputs, closed.out_avals)])
     return graph
