@@ -1,0 +1,1 @@
+"""Programs as StableHLO text, and the PJRT clients that run it."""
