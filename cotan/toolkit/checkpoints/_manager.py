@@ -1,0 +1,57 @@
+"""A folder that holds a run's latest state, and its milestones."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import cotan
+from cotan.toolkit.checkpoints._files import replacing
+from cotan.toolkit.checkpoints._trees import load, save
+
+
+def _field(state: Any, name: str) -> Any:
+    if not (name in state if isinstance(state, Mapping) else hasattr(state, name)):
+        raise ValueError(f"The state needs a field or key {name!r}, and this {type(state).__name__} has none.")
+    return state[name] if isinstance(state, Mapping) else getattr(state, name)
+
+
+def _parameters(state: Any) -> Any:
+    """A state's parameters, without the `{"params": ...}` that Flax puts round them."""
+    params = _field(state, "params")
+    return params["params"] if isinstance(params, Mapping) and list(params) == ["params"] else params
+
+
+class CheckpointManager:
+    """Keeps a training state in `streaming_state` or, without the optimiser's state, its `params` in `streaming_params`."""
+
+    def __init__(
+        self,
+        checkpoint_dir: str | os.PathLike[str],
+        save_optimizer_state: bool = True,
+        float_dtype: Any = None,
+        format: str = "msgpack",
+    ) -> None:
+        self.checkpoint_dir = Path(checkpoint_dir)
+        self.save_optimizer_state, self.float_dtype, self.format = save_optimizer_state, float_dtype, format
+
+    def path(self, step: int | None = None) -> Path:
+        """The latest checkpoint's file, or that of the milestone at `step`."""
+        name = "streaming_state" if self.save_optimizer_state else "streaming_params"
+        return self.checkpoint_dir / (name if step is None else f"{name}_{step}")
+
+    def save_all(self, state: Any, gather_fns: Any = None, milestone: bool = False) -> None:
+        """Replace the latest checkpoint. A milestone is also kept under the state's `step`."""
+        kept = self.path(int(_field(state, "step"))) if milestone else None
+        if not self.save_optimizer_state:
+            state = _parameters(state)
+            gather_fns = gather_fns if gather_fns is None or callable(gather_fns) else _parameters(gather_fns)
+        save(self.path(), state, gather_fns, self.float_dtype, self.format)
+        if kept is not None and cotan.process_index() == 0:
+            with open(self.path(), "rb") as latest, replacing(kept) as copy:
+                shutil.copyfileobj(latest, copy)
+
+    def load(self, target: Any = None, shard_fns: Any = None, step: int | None = None) -> Any:
+        """The latest checkpoint or a milestone: the state, or `{"params": tree}` if only that was saved."""
+        return load(self.path(step), target, shard_fns, mode="state" if self.save_optimizer_state else "params")
