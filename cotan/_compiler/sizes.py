@@ -19,7 +19,7 @@ MAX_VARIABLE = 2**31 - 1
 MAX_VALUE = 1 << 48  # of any size, which leaves room in 64 bits for all the arithmetic on positions
 _EXAMPLES = (128, 1, 10**6)  # values of the variables; estimates take the first
 _NEVER_SMALL = 64
-# A minimum or maximum that is at least 1 becomes a variable, so that what is built on it stays short and quick to bound.
+# A minimum or maximum that is at least 1 becomes a variable, so that what is built on it stays short.
 DERIVED: dict[str, tuple[str, Any, Any]] = {}
 
 

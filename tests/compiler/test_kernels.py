@@ -168,3 +168,13 @@ def test_interleaved_stores(count, dtype):
 
 def test_uint32_with_a_signed_type_stays_in_32_bits():
     assert jnp.promote_types("uint32", "int8") == cotan.jit(jnp.add)(np.uint32(1), np.int8(1)).dtype == np.int32
+
+
+@pytest.mark.parametrize("left, right", [("int8", "int8"), ("uint8", "int8"), ("uint8", "uint8")])
+@pytest.mark.parametrize("terms", [16, 100, 768, 5001])
+def test_bytes_times_a_vector(left, right, terms):
+    rng = np.random.default_rng(terms)
+    x, v = rng.integers(0, 256, (37, terms)).astype(left), rng.integers(0, 256, terms).astype(right)
+    x[0], v[:8] = x.dtype.type(np.iinfo(left).min or 255), np.iinfo(right).min or 255
+    product = cotan.jit(lambda x, v: cotan.lax.dot(x, v, preferred_element_type="int32"))
+    np.testing.assert_array_equal(product(x, v), x.astype("int32") @ v.astype("int32"))

@@ -24,9 +24,13 @@ def products(x):
     square = lambda dtype, result: jnp.matmul(x.astype(dtype), x.astype(dtype).T, preferred_element_type=result)
     return square("bfloat16", "float32"), square("int8", "int32"), jnp.exp(x @ x), jnp.exp(x.astype("float64"))
 
+def on_bytes(x, v):
+    return jnp.matmul(x, v, preferred_element_type="int32")
+
 texts = [runtime._text(target)]
 with cotan.enable_x64(True):
-    for function, args in [(products, [jnp.ones((100, 100), "float32")]), *map(random_programs.make, range(12))]:
+    matrix = jnp.ones((100, 512), "int8")
+    for function, args in [(products, [jnp.ones((100, 100), "float32")]), (on_bytes, [matrix, matrix[0]]), *map(random_programs.make, range(12))]:
         module = executable.Lowering(cotan.make_jaxpr(function)(*args)).module
         texts += [module.text(), *map(helpers.helper_text, module.helpers)]
 for text in dict.fromkeys(texts):
@@ -40,8 +44,11 @@ AVX512 = "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512bf16"
 @pytest.mark.parametrize(
     "processor, instructions",
     [
-        (("x86_64-unknown-linux-gnu", "znver5", AVX512, "64"), ["vdpbf16ps", "vscalefps", "vscalefpd", "zmm"]),
-        (("aarch64-unknown-linux-gnu", "neoverse-n1", "", "16"), ["fmla"]),
+        (
+            ("x86_64-unknown-linux-gnu", "znver5", AVX512, "64"),
+            ["vdpbf16ps", "vscalefps", "vscalefpd", "zmm", "vpdpwssd"],
+        ),
+        (("aarch64-unknown-linux-gnu", "neoverse-n1", "", "16"), ["fmla", "sdot"]),
     ],
 )
 def test_code_for(processor, instructions, request):

@@ -79,6 +79,14 @@ class _Nest:
             return self.operations.apply("fma", op.dtype, [*(values[n] for n in op.args), total])
         return self.operations.accumulate(write.combine or "", total, values[write.value])
 
+    def _narrow_factors(self, write: Write) -> list[Value]:
+        """The two vectors of bytes whose products a write adds up across its lanes, if that is what it does."""
+        ops, term = self.kernel.ops, self.kernel.ops[write.value]
+        if (write.combine, term.name, term.dtype) != ("add", "mul", "i32") or self.access.stride(write.position) != 0:
+            return []
+        factors = [self.access.values[ops[n].args[0] if ops[n].name == "convert" else n] for n in term.args]
+        return factors if all(x.dtype in ("i8", "u8") and x.lanes >= 16 for x in factors) else []
+
     def _write(self, number: int, total: Value | None = None) -> None:
         """Write the current value or, at the end of the loops that it has accumulated over, a total."""
         access, write, lanes = self.access, self.kernel.writes[number], self.schedule.lanes
@@ -140,7 +148,10 @@ class _Nest:
                     continue
                 total = self.totals[number]
                 mask = self.access.mask if self.write_levels[number] < self.vector_level else None
-                self.totals[number] = self._only(mask, self._combined(write, total), total)
+                if self.access.mask is None and (factors := self._narrow_factors(write)):
+                    self.totals[number] = self.operations.add_dot_products(total, *factors)
+                else:
+                    self.totals[number] = self._only(mask, self._combined(write, total), total)
             return
         starting = [number for number, at in enumerate(self.write_levels) if at == level]
         self.totals.update({n: self._identity(writes[n], self._total_type(writes[n], level)) for n in starting})

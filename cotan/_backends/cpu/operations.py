@@ -236,6 +236,22 @@ class Operations:
         kept = self.apply("select", x.dtype, [better, x, total])
         return self.apply("select", x.dtype, [self.apply("ne", "bool", [x, x]), x, kept])
 
+    def add_dot_products(self, total: Value, a: Value, b: Value) -> Value:
+        """Add the products of two vectors of bytes to any lanes of a total, in a form that has dot instructions."""
+        f, lanes = self.f, total.lanes
+        whole, part = vector_of("i32", lanes), lanes // (2 if self.target.is_x86 else 4)
+        products = self.apply("mul", "i32", [self.apply("convert", "i32", [x]) for x in (a, b)]).text
+        kind, sums = vector_of("i32", part), f.shuffle(whole, total.text, "poison", range(part))
+        if self.target.is_x86:
+            even, odd = (f.shuffle(whole, products, "poison", range(first, lanes, 2)) for first in (0, 1))
+            sums = f(f"add {kind} {sums}, {f(f'add {kind} {even}, {odd}')}")
+        else:
+            sums = f(f"call {kind} @llvm.vector.partial.reduce.add({kind} {sums}, {whole} {products})")
+        spread = f.shuffle(kind, sums, "poison", [n % part for n in range(lanes)])
+        return total._replace(
+            text=f.shuffle(whole, spread, total.text, [n + lanes * (n >= part) for n in range(lanes)])
+        )
+
     def across_lanes(self, combine: str, x: Value) -> Value:
         """The reduction of one vector, as a tree."""
         if x.dtype[0] != "f":

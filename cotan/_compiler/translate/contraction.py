@@ -86,7 +86,10 @@ def _sum_of_products(graph: Graph, sides: Sequence[_Side], shape: tuple[int, ...
         x = side.node
         if x.op == "view" and x.size > x.args[0].size and x.args[0].op == "pad":
             x = graph.view(graph.node("copy", x.args[:1], x.args[0].shape, x.dtype), x.shape, x.attr, x.args[1:])
-        factors.append(graph.broadcast(_long_axis_last(graph, x), domain, [axes[n] for n in range(len(axes))]))
+        # Bytes are widened where they are multiplied, since processors have instructions that do both.
+        x = x.args[0] if x.op == "convert" and x.dtype == "i32" and x.args[0].dtype in ("i8", "u8") else x
+        x = graph.broadcast(_long_axis_last(graph, x), domain, [axes[n] for n in range(len(axes))])
+        factors.append(x if x.dtype == side.node.dtype else graph.node("convert", (x,), domain, side.node.dtype))
     multiply, add = ("and", "or") if factors[0].dtype == "bool" else ("mul", "add")
     products = graph.node(multiply, tuple(factors), domain, factors[0].dtype)
     return graph.transpose(graph.reduce(products, summed, add), position)
