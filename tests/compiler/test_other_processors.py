@@ -30,7 +30,8 @@ def on_bytes(x, v):
 texts = [runtime._text(target)]
 with cotan.enable_x64(True):
     matrix = jnp.ones((100, 512), "int8")
-    for function, args in [(products, [jnp.ones((100, 100), "float32")]), (on_bytes, [matrix, matrix[0]]), *map(random_programs.make, range(12))]:
+    programs = [(products, [jnp.ones((100, 100), "float32")]), (on_bytes, [matrix, matrix[0]])]
+    for function, args in [*programs, *map(random_programs.make, range(12))]:
         module = executable.Lowering(cotan.make_jaxpr(function)(*args)).module
         texts += [module.text(), *map(helpers.helper_text, module.helpers)]
 for text in dict.fromkeys(texts):
