@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cotan._core import dtypes
-from cotan._core.avals import ShapedArray, ShapeDtypeStruct
+from cotan._core import dtypes, hooks
+from cotan._core.avals import ShapedArray, ShapeDtypeStruct, SymbolicSize
 from cotan._core.config import settings
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, Shape
@@ -253,7 +253,7 @@ def typeof(x: Any) -> Any:
 
 def is_array_like(x: Any) -> bool:
     """Whether `x` is an array, a tracer, a NumPy array or a number."""
-    return isinstance(x, (Array, np.ndarray, np.number, np.bool_, int, float, complex)) or (
+    return isinstance(x, (Array, np.ndarray, np.number, np.bool_, int, float, complex, SymbolicSize)) or (
         isinstance(x, np.generic) and dtypes.kind(x.dtype) != "x"
     )
 
@@ -264,7 +264,7 @@ def to_array(x: ArrayLike) -> Any:
         return x
     aval = typeof(x)
     if type(x) in aval_handlers:
-        return x.__jax_array__() if hasattr(type(x), "__jax_array__") else x  # a symbolic size, or a reference
+        return hooks.dim_as_value(x) if isinstance(x, SymbolicSize) else x
     if isinstance(x, ShapeDtypeStruct):
         raise TypeError(with_user_line(f"{x} describes an array but holds no data. Use it with eval_shape or lower."))
     if type(x) is int or type(x) is float:
@@ -292,6 +292,8 @@ def scalar(value: Any, aval: ShapedArray) -> ArrayImpl:
             ) from None
     if aval.kind == "f" and type(value) in (int, float) and (abs(value) < 6e4 or value in (math.inf, -math.inf)):
         return ArrayImpl(aval, np.array(float(value), aval.storage))
+    if isinstance(value, SymbolicSize):
+        return hooks.dim_as_value(value, aval)
     with np.errstate(all="ignore"):
         return ArrayImpl(aval, np.array(float(value) if type(value) is int else value).astype(aval.storage))
 

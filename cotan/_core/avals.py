@@ -18,6 +18,22 @@ _interned: dict[tuple[Any, ...], "weakref.ref[ShapedArray]"] = {}
 _intern_lock = threading.RLock()
 
 
+class DynamicSize:
+    """The base of sizes that are not known while tracing."""
+
+    __slots__ = ()
+
+
+class SymbolicSize(DynamicSize):
+    """What shape rules need to know of `SymbolicDim`, which is imported only when one is made."""
+
+    __slots__ = ()
+
+    def extreme(self, operation: str, other: Any) -> Any:
+        """The "max" or the "min" of this size and another."""
+        raise NotImplementedError
+
+
 class AbstractValue:
     """The type of a value in a traced program."""
 

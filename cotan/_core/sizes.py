@@ -12,6 +12,7 @@ import numpy as np
 
 from cotan._core import dtypes
 from cotan._core.array import SCALAR_AVALS, Array, ArrayImpl
+from cotan._core.avals import DynamicSize, SymbolicSize
 from cotan._core.config import settings
 from cotan._core.errors import InconclusiveDimensionOperation
 from cotan._core.source import is_user_file, with_user_line
@@ -40,25 +41,14 @@ class bint(dtypes.ExtendedDType):
         return f"Array({x._numpy().tolist()}, dtype={self.name})"
 
 
-class DynamicSize:
-    """The base of sizes that are not known while tracing."""
-
-    __slots__ = ()
-
-
-class SymbolicSize(DynamicSize):
-    """What shape rules need to know of `SymbolicDim`, which is imported only when one is made."""
-
-    __slots__ = ()
-
-    def extreme(self, operation: str, other: Any) -> Any:
-        """The "max" or the "min" of this size and another."""
-        raise NotImplementedError
-
-
 def is_symbolic(*sizes: Any) -> bool:
     """Whether any of these is a symbolic size."""
     return any(isinstance(size, SymbolicSize) for size in sizes)
+
+
+def as_size(size: Any) -> Any:
+    """`operator.index`, but a symbolic size passes too."""
+    return size if isinstance(size, SymbolicSize) else operator.index(size)
 
 
 def definitely(compare: Callable[[Any, Any], Any], a: Any, b: Any) -> bool:
@@ -67,6 +57,16 @@ def definitely(compare: Callable[[Any, Any], Any], a: Any, b: Any) -> bool:
         return bool(compare(a, b))
     except InconclusiveDimensionOperation:
         return False
+
+
+def at_most(a: Any, b: Any) -> bool:
+    """Whether `a <= b` is known. A short cut for small sizes asks this."""
+    return a <= b if type(a) is type(b) is int else definitely(operator.le, a, b)
+
+
+def fits_int32(size: Any) -> bool:
+    """Whether int32 can count up to a size. A program is never run with a symbolic size that is too large for it."""
+    return isinstance(size, SymbolicSize) or size < 2**31
 
 
 def max_dim(d1: Any, d2: Any) -> Any:

@@ -4,14 +4,13 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cotan._core import errors, events, hooks
+from cotan._core import errors, events
 from cotan._core.array import ArrayImpl, to_array, typeof
-from cotan._core.avals import ShapeDtypeStruct
+from cotan._core.avals import ShapeDtypeStruct, SymbolicSize
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from cotan._core.leaks import check_leaks
 from cotan._core.primitive import Primitive
-from cotan._core.sizes import SymbolicSize
 from cotan._core.source import user_source
 from cotan._core.trace import Trace, Tracer, set_current_trace, state
 from cotan._core.typing import Params
@@ -87,7 +86,7 @@ class StagingTrace(Trace):
             value = x
         elif isinstance(x, SymbolicSize):
             with set_current_trace(self):
-                return hooks.dim_as_value(x)._var
+                return self.atom(to_array(x))
         else:
             aval = typeof(x)
             if not aval.shape and getattr(aval, "kind", "x") in "biufc":

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from cotan._core import hooks
 from cotan._core.array import typeof
 from cotan._core.jaxpr import JaxprEqn
+from cotan._core.sizes import at_most
 from cotan._core.trace import concrete_numpy
 from cotan.lax._arithmetic import add_any_p
 from cotan.lax._call import jit_p
@@ -103,7 +104,7 @@ class Accumulator(Interpreter):
         kept = sum(typeof(x).nbytes for x in factors if id(x) not in self.sliced)
         if self.length is None or self.length < _PRODUCT_GAIN or self.length * kept > _MOST_KEPT_BYTES:
             return False
-        return product.size >= 256 and kept * _PRODUCT_GAIN <= product.nbytes
+        return at_most(256, product.size) and at_most(kept * _PRODUCT_GAIN, product.nbytes)
 
     def apply(self, eqn: JaxprEqn, inputs: list[Sum]) -> list[Sum]:
         primitive, name = eqn.primitive, eqn.primitive.name

@@ -69,7 +69,7 @@ def _folded(x: Any, source: int, axis: int, groups: int = 1) -> Any:
     """Merge axis `source` into `axis` (counted without it), whose order becomes (group, source, rest)."""
     count, shape = typeof(x).shape[source], _shapes.without(typeof(x).shape, (source,))
     x = batching.moveaxis(x, source, axis)
-    if groups > 1:
+    if groups != 1:
         x = _shapes.reshape(x, (*shape[:axis], count, groups, shape[axis] // groups, *shape[axis + 1 :]))
         x = batching.moveaxis(x, axis, axis + 1)
     return _shapes.reshape(x, _shapes.replaced(shape, axis, count * shape[axis]))
@@ -79,7 +79,7 @@ def _unfolded(x: Any, axis: int, count: int, groups: int = 1) -> Any:
     """The inverse of `_folded`, with the axis of size `count` put just before `axis`."""
     shape = typeof(x).shape
     before, rest, after = shape[:axis], shape[axis] // count, shape[axis + 1 :]
-    if groups > 1:
+    if groups != 1:
         x = batching.moveaxis(_shapes.reshape(x, (*before, groups, count, rest // groups, *after)), axis, axis + 1)
     return _shapes.reshape(x, (*before, count, rest, *after))
 
@@ -142,7 +142,7 @@ def _product(
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     # An axis of the result is labelled with its place there. Summed axes have negative labels.
     batch, group, feature, summed = 2 * out_spec[0], 2 * out_spec[1], 2 * out_spec[1] + 1, -1
-    by_batch = params["batch_group_count"] > 1
+    by_batch = params["batch_group_count"] != 1
     image = {
         group: (sizes.groups, lhs_spec[0], sizes.batch) if by_batch else (sizes.groups, lhs_spec[1], sizes.inputs),
         batch: (sizes.batch, lhs_spec[0], 1),
@@ -165,7 +165,7 @@ def _product(
     windows = _view(lhs, {axis: part.image_start for axis, part in zip(lhs_spec[2:], parts)}, image)
     weights = _view(rhs, {axis: part.kernel_start for axis, part in zip(rhs_spec[2:], parts)}, kernel)
     (a, left), (b, right) = (windows, weights) if out_spec[1] == len(out_spec) - 1 else (weights, windows)
-    contracted, shared = [label for label in windows[1] if label < 0], [group] * (sizes.groups > 1)
+    contracted, shared = [label for label in windows[1] if label < 0], [group] * (sizes.groups != 1)
     numbers = tuple(tuple(tuple(map(side.index, labels)) for side in (left, right)) for labels in (contracted, shared))
     free = [label for label in left + right if label >= 0 and label != group]
     return _shapes.reshape(arrange(contract(a, b, numbers, params["precision"], dtype), shared + free), shape)
@@ -206,7 +206,7 @@ class Convolution(Bilinear):
         **params: Any,
     ) -> None:
         counts = feature_group_count, batch_group_count
-        if min(counts) != 1:
+        if 1 not in counts or math.prod(counts) < 1:
             raise ValueError(
                 f"feature_group_count and batch_group_count must be positive, and at most one above 1; got {counts}."
             )
@@ -217,9 +217,9 @@ class Convolution(Bilinear):
                 f"{self.name}: the input {lhs} has {features} features, but the kernel {rhs} takes {inputs} "
                 f"in each of {feature_group_count} groups. Check the dimension_numbers."
             )
-        if outputs % max(counts) or batch % batch_group_count:
+        if outputs % math.prod(counts) or batch % batch_group_count:
             raise ValueError(
-                f"{self.name} cannot split {outputs} output features into {max(counts)} groups "
+                f"{self.name} cannot split {outputs} output features into {math.prod(counts)} groups "
                 f"and a batch of {batch} into {batch_group_count}."
             )
 
@@ -296,7 +296,7 @@ class Convolution(Bilinear):
     def _input_cotangent(self, cotangent: Any, rhs: Any, geometry: list[Any], params: dict[str, Any]) -> Any:
         lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
         groups = params["feature_group_count"] * params["batch_group_count"]
-        if groups > 1:
+        if groups != 1:
             rhs = _folded(_unfolded(rhs, rhs_spec[0], groups), rhs_spec[0], rhs_spec[1])
         changes = {
             "window_strides": params["lhs_dilation"],
@@ -307,7 +307,7 @@ class Convolution(Bilinear):
             "batch_group_count": 1,
         }
         out = self.bind(cotangent, _shapes.rev(rhs, rhs_spec[2:]), **params | changes)
-        if params["batch_group_count"] > 1:
+        if params["batch_group_count"] != 1:
             out = _folded(_unfolded(out, lhs_spec[1], groups), lhs_spec[1], lhs_spec[0])
         return out
 
@@ -339,7 +339,7 @@ class Convolution(Bilinear):
             groups = batch_groups * params["feature_group_count"]
             out = self.bind(lhs, _folded(rhs, rhs_dim, rhs_spec[0], groups), **params)
             return _unfolded(out, out_spec[1], size, groups), out_spec[1]
-        count, axis = ("batch_group_count", lhs_spec[0]) if batch_groups > 1 else ("feature_group_count", lhs_spec[1])
+        count, axis = ("batch_group_count", lhs_spec[0]) if batch_groups != 1 else ("feature_group_count", lhs_spec[1])
         params[count] *= size
         out = self.bind(_folded(lhs, lhs_dim, axis), _folded(rhs, rhs_dim, rhs_spec[0]), **params)
         return _unfolded(out, out_spec[1], size), out_spec[1]

@@ -7,7 +7,7 @@ import numpy as np
 
 from cotan import lax  # for the modules that import this one
 from cotan._core import dtypes, hooks
-from cotan._core.array import Array, ArrayImpl, scalar, to_array, typeof
+from cotan._core.array import Array, ArrayImpl, scalar, typeof
 from cotan._core.avals import ShapedArray, canonicalize_shape
 from cotan._core.sharding import with_out_sharding
 from cotan._core.sizes import is_symbolic
@@ -143,15 +143,17 @@ class DimAsValue(Builtin):
 dim_as_value_p = DimAsValue("dim_as_value")
 
 
-def dim_as_value(dim: Any) -> Array:
-    """A size, which may be symbolic, as a weakly typed integer scalar."""
-    return dim_as_value_p.bind(dim=dim, dtype=dtypes.default_int()) if is_symbolic(dim) else to_array(dim)
+def dim_as_value(dim: Any, aval: ShapedArray | None = None) -> Array:
+    """A symbolic size as a scalar of the given type, or else as a weakly typed integer."""
+    aval = aval or typeof(dim)
+    value = dim_as_value_p.bind(dim=dim, dtype=dtypes.int32 if aval.dtype == dtypes.int32 else dtypes.int64)
+    return lax._convert.convert(value, aval.dtype, aval.weak_type)
 
 
 def shape_as_value(shape: ShapeLike) -> Array:
     """A shape as a vector of integers."""
     shape = canonicalize_shape(shape)
     if is_symbolic(*shape):
-        return lax.concatenate([filled((1,), dim_as_value(size), dtypes.default_int()) for size in shape], 0)
+        return lax.concatenate([filled((1,), size, dtypes.default_int()) for size in shape], 0)
     sizes = np.array(shape, dtypes.default_int())
     return ArrayImpl(typeof(sizes), sizes)

@@ -11,6 +11,7 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import Array, typeof
 from cotan._core.avals import ShapedArray
+from cotan._core.sizes import at_most, is_symbolic
 from cotan._core.typing import ArrayLike, DType
 from cotan.interpreters import ad
 from cotan.lax import _arithmetic, _creation, _reductions, _shapes, _slicing
@@ -77,10 +78,10 @@ class Cumulative(Builtin):
         shape, size = typeof(x).shape, typeof(x).size
         if not size or shape[axis] == 1:
             return x
-        if shape[axis] <= _UNROLLED:
+        if at_most(shape[axis], _UNROLLED):
             return self._unrolled(x, axis, reverse)
         inner = math.prod(shape[axis + 1 :])
-        rows = _shapes.reshape(x, (math.prod(shape[:axis]), shape[axis], *[inner] * (inner > 1)))
+        rows = _shapes.reshape(x, (math.prod(shape[:axis]), shape[axis], *[inner] * (inner != 1)))
         return _shapes.reshape(self._along_rows(rows, reverse, in_chunks), shape)
 
     def _unrolled(self, x: Any, axis: int, reverse: bool) -> Any:
@@ -108,8 +109,8 @@ class Cumulative(Builtin):
         """Accumulate along the second axis."""
         aval, loop = typeof(rows), functools.partial(self._loop, reverse=reverse)
         count, length, *inner = aval.shape
-        most = min(length * math.prod(inner) // _CHUNK, length // 8, 64)
-        if not in_chunks or self.reduce is None or count >= _ENOUGH_ROWS or most < 4 or aval.kind == "c":
+        most = 0 if is_symbolic(aval.size) else min(length * math.prod(inner) // _CHUNK, length // 8, 64)
+        if not in_chunks or self.reduce is None or most < 4 or count >= _ENOUGH_ROWS or aval.kind == "c":
             return over_rows(loop, rows)
         # A few long rows are cut up for the threads. A first pass, which vectorises, finds where each chunk starts.
         number = next((n for n in range(most, most // 4, -1) if length % n == 0), most)
@@ -193,7 +194,7 @@ class CumLogSumExp(Cumulative):
     def _along_rows(self, rows: Any, reverse: bool, in_chunks: bool) -> Any:
         """A step is slow, so many rows, or chunks of a row, take it together in the lanes of a vector."""
         aval = typeof(rows)
-        if aval.size >= _LANES * aval.shape[1] or aval.shape[1] < _LANES * _LANES:
+        if is_symbolic(aval.size) or aval.size >= _LANES * aval.shape[1] or aval.shape[1] < _LANES * _LANES:
             order = (1, 0, *range(2, aval.ndim))
             return _shapes.transpose(self._loop(_shapes.transpose(rows, order), reverse=reverse), order)
         chunks = self._chunks(cast(rows, dtypes.float64), _LANES)

@@ -1,5 +1,6 @@
 """Slices whose start is computed. A start is always moved so that the slice lies inside the array."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from cotan._core import dtypes
-from cotan._core.array import Array, ArrayImpl, scalar, scalar_like, typeof
+from cotan._core.array import Array, ArrayImpl, scalar, scalar_like, to_array, typeof
 from cotan._core.avals import ShapedArray, canonicalize_axis, canonicalize_shape
+from cotan._core.sizes import fits_int32, is_symbolic, max_dim, min_dim
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer
 from cotan._core.typing import ArrayLike, Shape
@@ -54,7 +56,7 @@ def _start_vectors(starts: Sequence[Any], dims: Sequence[Any], axes: Sequence[in
     """The starts along `axes` as the indices of a gather or a scatter, with one row for each example."""
     columns = [starts[axis] for axis in axes]
     if len({typeof(x).dtype for x in columns}) > 1:
-        columns = [_as_index(x, max(shape)) for x in columns]
+        columns = [_as_index(x, functools.reduce(max_dim, shape)) for x in columns]
     spread = [
         _shapes.broadcast_in_dim(x, (size, 1), () if dims[axis] is None else (0,)) for x, axis in zip(columns, axes)
     ]
@@ -64,6 +66,8 @@ def _start_vectors(starts: Sequence[Any], dims: Sequence[Any], axes: Sequence[in
 def _as_index(start: Any, limit: int) -> Any:
     """A start in the index type for `limit` elements, kept from wrapping round."""
     dtype = typeof(start).dtype
+    if is_symbolic(limit):
+        limit = 2**31 - 1
     if dtypes.iinfo(dtype).max > limit:
         start = _arithmetic.clamp(scalar_like(start, 0), start, scalar_like(start, limit))
     return cast(start, index_dtype(limit))
@@ -105,7 +109,7 @@ class DynamicSlice(Indexing):
         if dim is None:
             return gather(operand, indices, GatherDimensionNumbers(window, (), axes), slice_sizes, mode=CLIP), 0
         numbers = GatherDimensionNumbers(window, (), tuple(axis + (axis >= dim) for axis in axes), (dim,), (0,))
-        sizes = _shapes.inserted(slice_sizes, dim, min(size, 1))
+        sizes = _shapes.inserted(slice_sizes, dim, min_dim(size, 1))
         return gather(operand, indices, numbers, sizes, mode=CLIP, unique_indices=True), 0
 
 
@@ -171,6 +175,7 @@ def write_element(vector: Any, position: Any, value: Any) -> Any:
 def _start(start: Any, limit: int, wrap: bool) -> Any:
     """One start as the primitives take it: a negative one has been counted from the end if `wrap` says so."""
     if type(start) is not int:
+        start = to_array(start) if is_symbolic(start) else start
         aval = typeof(start)
         if aval.shape or aval.kind not in "iu":
             return start  # The primitive refuses it.
@@ -185,7 +190,9 @@ def _start(start: Any, limit: int, wrap: bool) -> Any:
         raise ValueError(with_user_line(f"The start {start} is negative, but allow_negative_indices is False."))
     if start < 0 and wrap:
         start += limit
-    reach = max(limit, 2**31 - 1)  # A start beyond this is clipped anyway, and need not fit in an index.
+        if is_symbolic(start):
+            return scalar(start, ZERO.aval)
+    reach = 2**31 - 1 if fits_int32(limit) else limit  # A start beyond this is clipped anyway.
     return scalar(max(-reach, min(start, reach)), ShapedArray((), index_dtype(limit))) if start else ZERO
 
 

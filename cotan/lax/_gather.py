@@ -9,6 +9,7 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import Array, scalar_like, typeof
 from cotan._core.avals import ShapedArray, canonicalize_shape
+from cotan._core.sizes import min_dim
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, Shape
 from cotan.interpreters import ad, batching
@@ -110,7 +111,7 @@ class Gather(_addressing.Indexing):
             numbers = _addressing.with_listing_axis(dimension_numbers)
             params |= {"unique_indices": False, "indices_are_sorted": False}
         else:
-            numbers, slice_sizes = _addressing.with_batching_axis(dimension_numbers), (min(size, 1), *slice_sizes)
+            numbers, slice_sizes = _addressing.with_batching_axis(dimension_numbers), (min_dim(size, 1), *slice_sizes)
         return self.bind(operand, indices, dimension_numbers=numbers, slice_sizes=slice_sizes, **params), 0
 
 

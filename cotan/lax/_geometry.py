@@ -1,6 +1,5 @@
 """The arithmetic of sliding windows, which convolution and pooling share."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from cotan._core.array import scalar_like, typeof
+from cotan._core.sizes import as_size, at_most, max_dim, min_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import Shape
 from cotan.lax._slicing import pad, pad_p
@@ -19,7 +19,7 @@ Padding = tuple[tuple[int, int], ...]
 
 def dilated(size: int, dilation: int) -> int:
     """The extent of `size` elements that lie `dilation` apart."""
-    return (size - 1) * dilation + 1 if size else 0
+    return size if dilation == 1 else size + max_dim(size - 1, 0) * (dilation - 1)
 
 
 def window_counts(
@@ -31,7 +31,7 @@ def window_counts(
         shape, window, strides, padding, base_dilation, window_dilation
     ):
         extent = dilated(size, spacing) + sum(pads)
-        counts.append(max((extent - dilated(width, spread)) // stride + 1, 0) if extent > 0 else 0)
+        counts.append(0 if at_most(extent, 0) else max_dim((extent - dilated(width, spread)) // stride + 1, 0))
     return tuple(counts)
 
 
@@ -51,7 +51,7 @@ def padtype_to_pads(
         raise RuntimeError(with_user_line(f"Unknown padding {padding!r}: expected 'VALID', 'SAME' or 'SAME_LOWER'."))
     pads = []
     for size, window, stride in zip(in_shape, window_shape, window_strides):
-        total = int(max((size - 1) // max(stride, 1) * stride + window - size, 0))
+        total = as_size(max_dim((size - 1) // max(stride, 1) * stride + window - size, 0))
         less, more = total // 2, total - total // 2
         pads.append((less, more) if name == "SAME" else (more, less))
     return pads
@@ -59,7 +59,7 @@ def padtype_to_pads(
 
 def explicit_padding(name: str, padding: Any) -> Padding:
     try:
-        return tuple((operator.index(low), operator.index(high)) for low, high in padding)
+        return tuple((as_size(low), as_size(high)) for low, high in padding)
     except (TypeError, ValueError):
         raise ValueError(
             with_user_line(
@@ -74,9 +74,9 @@ def padded(x: Any, value: Any, config: Sequence[tuple[int, int, int]]) -> Any:
         return x
     value = scalar_like(x, value) if isinstance(value, (bool, int, float, complex)) else value
     # Add before cropping, since a crop may reach into what the other end adds.
-    if any(-min(low, high) > size for (low, high, _), size in zip(config, typeof(x).shape)):
-        x = pad(x, value, [(max(low, 0), max(high, 0), between) for low, high, between in config])
-        config = [(min(low, 0), min(high, 0), 0) for low, high, _ in config]
+    if any(not at_most(-min_dim(low, high), size) for (low, high, _), size in zip(config, typeof(x).shape)):
+        x = pad(x, value, [(max_dim(low, 0), max_dim(high, 0), between) for low, high, between in config])
+        config = [(min_dim(low, 0), min_dim(high, 0), 0) for low, high, _ in config]
     return pad(x, value, config)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from cotan._core.array import scalar_like, to_array
 from cotan._core.avals import canonicalize_axis, mapped_aval
 from cotan._core.config import settings
+from cotan._core.sizes import at_most, is_symbolic, max_dim
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_value
 from cotan._core.tree import LEAF, PyTreeDef, leaf_paths, tree_flatten, tree_map, treedef_tuple
@@ -17,7 +18,7 @@ from cotan.lax._arithmetic import add
 from cotan.lax._convert import convert_element_type
 from cotan.lax._logic import lt
 from cotan.lax._scan import bind_scan, scan, scan_length, unroll_factor
-from cotan.lax._shapes import reshape, rev
+from cotan.lax._shapes import expand_dims, reshape, rev, squeeze
 from cotan.lax._slicing import concatenate, slice_in_dim, stack
 from cotan.lax._while import run_while
 
@@ -62,7 +63,8 @@ def fori_loop(
     bodies.require_callable("fori_loop", body_fun=body_fun)
     known = concrete_value(lower), concrete_value(upper)
     lower, upper = _bounds(lower, upper)
-    length = None if known[0] is None or known[1] is None else max(int(known[1]) - int(known[0]), 0)
+    first, last = (x if x is None or is_symbolic(x) else int(x) for x in known)
+    length = None if first is None or last is None else max_dim(last - first, 0)
     if length is None and unroll not in (None, False, 1):
         raise ValueError(
             with_user_line("Can only use `unroll` in `fori_loop` if the loop bounds are statically known.")
@@ -124,7 +126,7 @@ def map(f: Callable[[Any], Any], xs: PyTree, *, batch_size: int | None = None) -
         return _map_slices(f, leaves, xs_tree, operator.call)
     if (batch_size := operator.index(batch_size)) < 0:
         raise ValueError(with_user_line(f"map: batch_size must not be negative, but got {batch_size}."))
-    if not 0 < batch_size < length:
+    if not batch_size or at_most(length, batch_size):
         return _vectorised(f, xs_tree.unflatten(leaves))
     count = length // batch_size
     whole = count * batch_size
@@ -177,4 +179,13 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: PyTree, reverse: bool
     def oriented(xs: list[Any]) -> list[Any]:
         return [rev(x, (axis,)) for x in xs] if reverse else xs
 
-    return tree.unflatten(oriented(prefixes(oriented(leaves), leaves[0].shape[axis])))
+    def one_by_one(xs: list[Any], n: int) -> list[Any]:
+        def step(total: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
+            total = combine(total, [expand_dims(x, (axis,)) for x in items])
+            return total, [squeeze(x, (axis,)) for x in total]
+
+        rest = scan(step, take(xs, 0, 1), [batching.moveaxis(x, axis, 0) for x in take(xs, 1, n)])[1]
+        return join(take(xs, 0, 1), [batching.moveaxis(x, 0, axis) for x in rest])
+
+    length = leaves[0].shape[axis]
+    return tree.unflatten(oriented((one_by_one if is_symbolic(length) else prefixes)(oriented(leaves), length)))

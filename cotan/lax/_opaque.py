@@ -83,8 +83,10 @@ class StridedView(Builtin):
         for size, step in zip(shape, steps, strict=True):
             if step is not None:
                 (highest if step[1] > 0 else lowest)[step[0]] += step[1] * (size - 1)
-        inside = all(0 <= low and high < size for low, high, size in zip(lowest, highest, x.shape, strict=True))
-        if all(shape) and not inside:
+        inside = not all(shape) or all(
+            0 <= low and high < size for low, high, size in zip(lowest, highest, x.shape, strict=True)
+        )
+        if not inside:
             raise ValueError(f"A view of shape {shape} from {starts} by {steps} leaves an array of shape {x.shape}.")
         return x.update(shape=shape)
 

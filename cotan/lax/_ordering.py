@@ -9,6 +9,7 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import ArrayImpl, scalar, scalar_like, typeof
 from cotan._core.avals import ShapedArray
+from cotan._core.sizes import at_most, is_symbolic
 from cotan.lax import _creation, _reductions, _shapes, _slicing
 from cotan.lax import _formula as F
 from cotan.lax._addressing import PROMISE_IN_BOUNDS, ScatterDimensionNumbers
@@ -79,7 +80,8 @@ def _by_counting(keys: Sequence[Term], arrays: Sequence[Any]) -> list[Any]:
 def _radix_sort(arrays: Sequence[Any], key_of: Callable[[Any], Term], width: int, lowest: int = 0) -> list[Any]:
     """Sort vectors stably by `width` bits of `key_of(arrays[0])`, from bit `lowest` up, one digit at a time."""
     length = typeof(arrays[0]).shape[0]
-    bits = min(range(1, _MOST_DIGIT_BITS + 1), key=lambda bits: -(-width // bits) * (2 * length + (1 << bits)))
+    likely = 1024 if is_symbolic(length) else length
+    bits = min(range(1, _MOST_DIGIT_BITS + 1), key=lambda bits: -(-width // bits) * (2 * likely + (1 << bits)))
     position_type = index_dtype(length)
 
     def one_pass(arrays: Sequence[Any], number: Any) -> tuple[list[Any], None]:
@@ -128,7 +130,7 @@ def _order_of_row(*keys: Any) -> Any:
 def sorted_rows(arrays: Sequence[Any], num_keys: int) -> list[Any]:
     """Sort the rows of matrices together, stably, by the first `num_keys` of them."""
     keys = ordered_keys(arrays[:num_keys])
-    if typeof(arrays[0]).shape[1] <= _COUNTED:
+    if at_most(typeof(arrays[0]).shape[1], _COUNTED):
         return _by_counting(keys, arrays)
     if len(arrays) == len(keys) == 1:
         return over_rows(lambda row: _radix_sort([row], ordered_key, 8 * keys[0].dtype.itemsize), arrays[0])
@@ -183,9 +185,9 @@ def _best_by_insertion(row: Any, k: int) -> Any:
 def best_in_rows(x: Any, k: int) -> Any:
     """The positions of the `k` largest elements of each row, largest first. Of equal ones the first wins."""
     shape = typeof(x).shape
-    if k <= _ROUNDS:
+    if at_most(k, _ROUNDS):
         return over_rows(lambda row: _best_by_rounds(row, k), x)
-    if k <= _KEPT and shape[1] > max(16 * k, _COUNTED):
+    if type(k) is int and k <= _KEPT and not at_most(shape[1], max(16 * k, _COUNTED)):
         return over_rows(lambda row: _best_by_insertion(row, k), x)
     order = sorted_rows([(~ordered_key(x, total=True)).value, counting(shape, 1)], 1)[1]
     return _slicing.slice_in_dim(order, 0, k, axis=1)

@@ -23,7 +23,7 @@ from cotan.lax._formula import Term
 from cotan.lax._gather import gather
 from cotan.lax._geometry import dilated, explicit_padding, padtype_to_pads
 from cotan.lax._scatter import one_by_one, scatter_parameters
-from cotan.lax._shapes import int_tuple
+from cotan.lax._shapes import int_tuple, size_tuple
 from cotan.lax._typed import counting, positions_like
 from cotan.lax._windows import Windows
 
@@ -109,7 +109,7 @@ def _pooling(computation: Any, aval: ShapedArray, initial: Any) -> Builtin | Non
 
 
 def _windows_of(window: Any, strides: Any, padding: Any, base_dilation: Any, window_dilation: Any) -> Windows:
-    size = int_tuple(window)
+    size = size_tuple(window)
     steps, spacing, spread = (
         (1,) * len(size) if x is None else int_tuple(x) for x in (strides, base_dilation, window_dilation)
     )

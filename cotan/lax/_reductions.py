@@ -13,6 +13,7 @@ from cotan._core.avals import ShapedArray
 from cotan._core.contexts import allow_f16_reductions
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.sharding import with_out_sharding
+from cotan._core.sizes import fits_int32, is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.staging import DebugInfo, trace_to_jaxpr
 from cotan._core.trace import concrete_numpy
@@ -61,6 +62,10 @@ def _fold(combine: Callable[..., Sequence[Any]], operands: Sequence[Any], axes: 
     shape = typeof(operands[0]).shape
     kept, count = without(range(len(shape)), axes), math.prod(shape[axis] for axis in axes)
     level: Sequence[Any] = [reshape(x, (count, *without(shape, axes)), (*sorted(axes), *kept)) for x in operands]
+    if is_symbolic(count):  # The number of levels is not known, so the elements are taken one by one.
+        first, rest = [index_in_dim(x, 0, keepdims=False) for x in level], [slice_in_dim(x, 1, None) for x in level]
+        first = [lax._convert.convert(x, x.dtype) for x in first]
+        return lax.scan(lambda total, row: (list(combine(*total, *row)), None), first, rest)[0]
     leftovers = []
     while count > 1:
         if count % 2:
@@ -173,7 +178,7 @@ class ArgExtreme(Builtin):
         check_axes(self.name, axes, x.ndim)
         if x.kind not in "biufc" or not dtypes.is_integer(index_dtype):
             raise TypeError(f"{self.name} needs numbers and an integer index_dtype, got {x.dtype} and {index_dtype}.")
-        if x.shape[axes[0]] == 0:
+        if not x.shape[axes[0]] > 0:
             raise ValueError(f"attempt to get {self.name} of an empty sequence: axis {axes[0]} of shape {x.shape}.")
         return x.update(shape=without(x.shape, axes), dtype=index_dtype, weak_type=False)
 
@@ -186,7 +191,7 @@ class ArgExtreme(Builtin):
         if aval.kind in "fc":
             found = lax.bitwise_or(found, lax.ne(x, x))
         size = aval.shape[axes[0]]
-        counter = dtypes.int32 if size < 2**31 else dtypes.int64
+        counter = dtypes.int32 if fits_int32(size) else dtypes.int64
         positions = iota_p.bind(dtype=counter, shape=aval.shape, dimension=axes[0], sharding=None)
         return lax._convert.convert(
             reduce_min(lax.select(found, positions, filled(aval.shape, size, counter)), axes), index_dtype

@@ -12,6 +12,7 @@ from cotan._core.avals import mapped_aval, unmapped_aval
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, memoised
 from cotan._core.lists import merge, partition, select, split_list
+from cotan._core.sizes import as_size, is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.staging import function_name
 from cotan._core.trace import concrete_or_error, state
@@ -232,7 +233,7 @@ def scan_length(xs: Sequence[Any], xs_tree: PyTreeDef, length: Any) -> int:
             )
     sizes = [x.aval.shape[0] for x in xs]
     if length is not None:
-        length = concrete_or_error(operator.index, length, "The `length` of a scan must be known while tracing.")
+        length = concrete_or_error(as_size, length, "The `length` of a scan must be known while tracing.")
         if length < 0:
             raise ValueError(with_user_line(f"scan: `length` must not be negative, but got {length}."))
     elif not sizes:
@@ -246,12 +247,13 @@ def scan_length(xs: Sequence[Any], xs_tree: PyTreeDef, length: Any) -> int:
 
 def unroll_factor(unroll: Any, length: int) -> int:
     """How many steps to lay out in a row: True and 0 mean all of them."""
+    whole = 1 if is_symbolic(length) else max(length, 1)
     if isinstance(unroll, bool):
-        return max(length, 1) if unroll else 1
+        return whole if unroll else 1
     unroll = concrete_or_error(operator.index, unroll, "`unroll` must be known while tracing.")
     if unroll < 0:
         raise ValueError(with_user_line(f"`unroll` must be a `bool` or a non-negative `int`, but got {unroll}."))
-    return unroll or max(length, 1)
+    return unroll or whole
 
 
 def _step(f: Callable[..., Any], carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:

@@ -14,6 +14,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array, scalar_like, typeof
 from cotan._core.avals import ShapedArray
 from cotan._core.jaxpr import eval_jaxpr
+from cotan._core.sizes import at_most, is_symbolic, min_dim
 from cotan._core.source import with_user_line
 from cotan._core.staging import trace_to_jaxpr
 from cotan._core.typing import ArrayLike, Shape
@@ -53,11 +54,12 @@ def _read_back(x: Any, indices: Any, shape: Shape, params: dict[str, Any], dropp
     aval, numbers = typeof(x), params["dimension_numbers"]
     if not aval.size:
         return _shapes.broadcast(scalar_like(x, dropped), shape)
+    sizes = _window_sizes(aval.ndim, shape, numbers)
     return gather(
         x,
         indices,
         numbers,
-        _window_sizes(aval.ndim, shape, numbers),
+        [min_dim(n, aval.shape[axis]) if axis in numbers[3] else n for axis, n in enumerate(sizes)],
         unique_indices=params["unique_indices"],
         indices_are_sorted=params["indices_are_sorted"],
         mode=CLIP if params["mode"] is CLIP else FILL_OR_DROP,
@@ -74,7 +76,8 @@ def one_by_one(
 
     aval, given = typeof(operand), typeof(updates)
     # Dropped updates go to a spare element at the end.
-    targets = _read_back(positions_like(operand), indices, given.shape, params, dropped=aval.size)
+    spare = 2**31 - 1 if is_symbolic(aval.size) else aval.size  # a position beyond the end is clipped to it
+    targets = _read_back(positions_like(operand), indices, given.shape, params, dropped=spare)
     flat = _slicing.pad(_shapes.reshape(operand, (aval.size,)), scalar_like(operand, 0), [(0, 1, 0)])
 
     def step(flat: Any, item: Any) -> tuple[Any, None]:
@@ -270,7 +273,7 @@ class Scatter(_Scatter):
             results[0] = self.bind(cotangent, indices, _creation.zeros(given), **params)
         if ad.is_undefined_primal(updates):
             results[2] = _read_back(cotangent, indices, given.shape, params)
-            if not params["unique_indices"] and math.prod(typeof(indices).shape[:-1]) > 1:
+            if not params["unique_indices"] and not at_most(math.prod(typeof(indices).shape[:-1]), 1):
                 # An update that a later one overwrites has no effect. Scatter each one's number to see which remain.
                 numbered = positions_like(results[2])
                 nobody = _creation.zeros(ShapedArray(typeof(cotangent).shape, index_dtype(given.size)))

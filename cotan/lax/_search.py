@@ -7,6 +7,7 @@ import numpy as np
 
 from cotan._core.array import ArrayImpl, typeof
 from cotan._core.avals import ShapedArray
+from cotan._core.sizes import at_most, is_symbolic
 from cotan.interpreters import ad
 from cotan.lax import _creation, _reductions, _shapes
 from cotan.lax import _formula as F
@@ -17,9 +18,22 @@ from cotan.lax._gather import gather
 from cotan.lax._ordering import comes_before, ordered_keys
 from cotan.lax._scan import scan
 from cotan.lax._sort import comparable
-from cotan.lax._typed import index_dtype
+from cotan.lax._typed import counting, index_dtype
 
 _COMPARED = 16  # the longest table in which every entry is compared
+
+
+def _step_sizes(length: int, dtype: np.dtype) -> Any:
+    """Half of what is left of the table, again and again, and last 1. A symbolic length may get steps of 0."""
+    if is_symbolic(length):
+        numbers = Term(counting((32,)))
+        left = (Term(_creation.filled((32,), length - 1, dtype)) >> numbers) + 1
+        return F.where(numbers == 31, 1, left >> 1).value
+    sizes = []
+    while length > 1:
+        sizes.append(length // 2)
+        length -= sizes[-1]
+    return ArrayImpl(ShapedArray((len(sizes) + 1,), dtype), np.array([*sizes, 1], dtype))
 
 
 class SearchSorted(Builtin):
@@ -41,7 +55,7 @@ class SearchSorted(Builtin):
 
         if not length or not out.size:
             return _creation.zeros(out)
-        if length <= _COMPARED:
+        if at_most(length, _COMPARED):
             entries = _shapes.broadcast_in_dim(table, (length, *out.shape), (0,))
             passed = precede(entries, _shapes.broadcast(queries, (length,)))
             return _reductions.reduce_sum(passed.astype(out.dtype).value, (0,))
@@ -53,12 +67,7 @@ class SearchSorted(Builtin):
             entries = gather(table, last, GatherDimensionNumbers((), (0,), (0,)), (1,))
             return F.where(precede(entries, queries), further, Term(passed)).value, None
 
-        sizes = []
-        while length > 1:
-            sizes.append(length // 2)
-            length -= sizes[-1]
-        steps = ArrayImpl(ShapedArray((len(sizes) + 1,), out.dtype), np.array([*sizes, 1], out.dtype))
-        return scan(step, _creation.zeros(out), steps)[0]
+        return scan(step, _creation.zeros(out), _step_sizes(length, out.dtype))[0]
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, right: bool) -> tuple[Any, Any]:
         out = self.bind(*primals, right=right)

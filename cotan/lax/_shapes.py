@@ -9,8 +9,9 @@ import numpy as np
 
 from cotan._core import hooks
 from cotan._core.array import Array, to_array, typeof
-from cotan._core.avals import ShapedArray, canonicalize_axis, canonicalize_shape
+from cotan._core.avals import ShapedArray, SymbolicSize, canonicalize_axis, canonicalize_shape
 from cotan._core.sharding import with_out_sharding
+from cotan._core.sizes import as_size
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, Shape, ShapeLike
 from cotan.interpreters import batching
@@ -43,6 +44,11 @@ Axes = tuple[int, ...]
 def int_tuple(values: Iterable[Any]) -> tuple[int, ...]:
     """Static integers, in the form that parameters have."""
     return tuple(map(operator.index, values))
+
+
+def size_tuple(values: Iterable[Any]) -> tuple[int, ...]:
+    """`int_tuple`, for sizes and positions, which may be symbolic."""
+    return tuple([value if type(value) is int else as_size(value) for value in values])
 
 
 def without(values: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
@@ -295,7 +301,7 @@ def reshape(
     """The same elements in a new shape. `dimensions` is a permutation of the axes to apply first."""
     if out_sharding is not None:
         return with_out_sharding(out_sharding, reshape, operand, new_sizes, dimensions)
-    new_sizes = canonicalize_shape((new_sizes,) if isinstance(new_sizes, int) else new_sizes)
+    new_sizes = canonicalize_shape((new_sizes,) if isinstance(new_sizes, (int, SymbolicSize)) else new_sizes)
     if dimensions is not None:
         operand = transpose(operand, dimensions)
     if typeof(operand).shape == new_sizes:

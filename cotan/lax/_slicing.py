@@ -12,13 +12,14 @@ from cotan import lax  # for the modules that import this one
 from cotan._core import dtypes, hooks
 from cotan._core.array import Array, to_array, typeof
 from cotan._core.avals import ShapedArray, canonicalize_axis
+from cotan._core.sizes import RaggedSize, as_size, max_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, Shape
 from cotan.interpreters import ad, batching
 from cotan.lax._bounded import slice_ragged
 from cotan.lax._builtin import Builtin, aval_of
 from cotan.lax._creation import filled, zeros
-from cotan.lax._shapes import broadcast_in_dim, expand_dims, inserted, int_tuple, replaced, squeeze, without
+from cotan.lax._shapes import broadcast_in_dim, expand_dims, inserted, replaced, size_tuple, squeeze, without
 
 __all__ = [
     "concatenate",
@@ -58,6 +59,10 @@ def _linear_only(cotangents: Sequence[Any], args: Sequence[Any]) -> list[Any]:
     return [cotangent if ad.is_undefined_primal(x) else None for cotangent, x in zip(cotangents, args)]
 
 
+def slice_length(start: int, limit: int, step: int) -> int:
+    return (limit - start + step - 1) // step
+
+
 class Slice(Builtin):
     linear = True
 
@@ -70,7 +75,7 @@ class Slice(Builtin):
             raise TypeError(f"{problem}: each axis needs 0 <= start <= limit <= size.")
         if any(step <= 0 for step in steps):
             raise TypeError(f"{problem}: strides must be positive. Use lax.rev to go backwards.")
-        return x.update(shape=tuple(map(len, map(range, start_indices, limit_indices, steps))))
+        return x.update(shape=tuple(map(slice_length, start_indices, limit_indices, steps)))
 
     def reference(self, x: np.ndarray, *, start_indices: Shape, limit_indices: Shape, strides: Shape | None) -> Any:
         return x[tuple(map(builtins.slice, start_indices, limit_indices, strides or (1,) * x.ndim))]
@@ -88,7 +93,7 @@ class Slice(Builtin):
 
 
 def _dilated(size: int, interior: int) -> int:
-    return size + max(size - 1, 0) * interior
+    return size + max_dim(size - 1, 0) * interior if interior else size
 
 
 class Pad(Builtin):
@@ -134,8 +139,8 @@ class Pad(Builtin):
         aval, shape = typeof(cotangent), aval_of(x).shape
         to_operand = to_value = None
         if ad.is_undefined_primal(x):
-            restore = [(max(-low, 0), max(-high, 0), 0) for low, high, _ in padding_config]
-            starts = [max(low, 0) for low, _, _ in padding_config]
+            restore = [(max_dim(-low, 0), max_dim(-high, 0), 0) for low, high, _ in padding_config]
+            starts = [max_dim(low, 0) for low, _, _ in padding_config]
             limits = [start + _dilated(size, entry[2]) for start, size, entry in zip(starts, shape, padding_config)]
             restored = pad(cotangent, zeros(aval.update(shape=())), restore)
             to_operand = slice(restored, starts, limits, [interior + 1 for _, _, interior in padding_config])
@@ -237,7 +242,7 @@ class Unstack(Builtin):
     multiple_results = True
 
     def abstract(self, x: ShapedArray, *, axis: int) -> list[ShapedArray]:
-        return [x.update(shape=without(x.shape, (axis,)))] * x.shape[axis]
+        return [x.update(shape=without(x.shape, (axis,)))] * operator.index(x.shape[axis])
 
     def reference(self, x: np.ndarray, *, axis: int) -> list[np.ndarray]:
         before = (builtins.slice(None),) * axis
@@ -267,10 +272,10 @@ def slice(
     operand: ArrayLike, start_indices: Sequence[int], limit_indices: Sequence[int], strides: Sequence[int] | None = None
 ) -> Array:
     """The box from `start_indices` up to `limit_indices`, in steps of `strides`. All of them are static."""
-    if type(typeof(operand).size) is not int:
+    if type(typeof(operand).size) is RaggedSize:
         return slice_ragged(operand, start_indices, limit_indices, strides)
-    starts, limits = int_tuple(start_indices), int_tuple(limit_indices)
-    steps = None if strides is None else int_tuple(strides)
+    starts, limits = size_tuple(start_indices), size_tuple(limit_indices)
+    steps = None if strides is None else size_tuple(strides)
     if steps == (1,) * len(starts):
         steps = None
     if steps is None and limits == typeof(operand).shape and starts == (0,) * len(limits):
@@ -284,8 +289,8 @@ def slice_in_dim(
     """A slice along one axis. Negative bounds count from the end, and None means as far as the array goes."""
     shape = typeof(operand).shape
     axis = canonicalize_axis(axis, len(shape))
-    start = 0 if start_index is None else operator.index(start_index)
-    limit = shape[axis] if limit_index is None else operator.index(limit_index)
+    start = 0 if start_index is None else as_size(start_index)
+    limit = shape[axis] if limit_index is None else as_size(limit_index)
     starts = replaced((0,) * len(shape), axis, start + shape[axis] * (start < 0))
     limits = replaced(shape, axis, limit + shape[axis] * (limit < 0))
     return slice(operand, starts, limits, None if stride == 1 else replaced((1,) * len(shape), axis, stride))
@@ -293,17 +298,18 @@ def slice_in_dim(
 
 def index_in_dim(operand: ArrayLike, index: int, axis: int = 0, keepdims: bool = True) -> Array:
     """The elements at one static `index` along `axis`."""
-    shape, index = typeof(operand).shape, operator.index(index)
+    shape, index = typeof(operand).shape, as_size(index)
     size = shape[canonicalize_axis(axis, len(shape))]
     if not -size <= index < size:
         raise IndexError(with_user_line(f"index {index} is out of bounds for axis {axis} with size {size}"))
-    part = slice_in_dim(operand, index % size, index % size + 1, axis=axis)
+    start = index + size * (index < 0)
+    part = slice_in_dim(operand, start, start + 1, axis=axis)
     return part if keepdims else squeeze(part, (axis,))
 
 
 def pad(operand: ArrayLike, padding_value: ArrayLike, padding_config: Sequence[Sequence[int]]) -> Array:
     """Put `padding_value` before, after and between the elements of each axis. Negative edges crop."""
-    config = tuple(map(int_tuple, padding_config))
+    config = tuple(map(size_tuple, padding_config))
     aval, value = typeof(operand), typeof(padding_value)
     if config == ((0, 0, 0),) * aval.ndim and value.dtype == aval.dtype and aval.weak_type <= value.weak_type:
         return to_array(operand)
@@ -321,7 +327,7 @@ def concatenate(operands: Sequence[ArrayLike], dimension: int) -> Array:
 
 def split(operand: ArrayLike, sizes: Sequence[int], axis: int = 0) -> Sequence[Array]:
     """Cut an array along `axis` into parts of the given sizes."""
-    return split_p.bind(operand, sizes=int_tuple(sizes), axis=canonicalize_axis(axis, typeof(operand).ndim))
+    return split_p.bind(operand, sizes=size_tuple(sizes), axis=canonicalize_axis(axis, typeof(operand).ndim))
 
 
 def stack(operands: Sequence[ArrayLike], axis: int = 0) -> Array:

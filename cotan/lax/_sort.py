@@ -1,5 +1,6 @@
 """Sorting, and finding the largest elements."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import Array, typeof
 from cotan._core.avals import ShapedArray, canonicalize_axis
+from cotan._core.sizes import as_size, fits_int32
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
@@ -25,9 +27,7 @@ def _on_rows(function: Callable[..., Sequence[Any]], arrays: Sequence[Any], axis
     """Apply a function of matrices, whose rows run along `axis`."""
     aval = typeof(arrays[0])
     length, others = aval.shape[axis], _shapes.without(aval.shape, (axis,))
-    results = function(
-        *[_shapes.reshape(batching.moveaxis(x, axis, -1), (aval.size // length, length)) for x in arrays]
-    )
+    results = function(*[_shapes.reshape(batching.moveaxis(x, axis, -1), (math.prod(others), length)) for x in arrays])
     return [batching.moveaxis(_shapes.reshape(x, (*others, typeof(x).shape[1])), -1, axis) for x in results]
 
 
@@ -87,7 +87,7 @@ class TopK(Builtin):
     def abstract(self, x: ShapedArray, *, k: int, axis: int) -> list[ShapedArray]:
         if x.kind not in "biuf":
             raise ValueError(f"top_k needs real numbers, got dtype {x.dtype}.")
-        if not 0 <= axis < x.ndim or not 0 <= k <= x.shape[axis] < 2**31:
+        if not 0 <= axis < x.ndim or not 0 <= k <= x.shape[axis] or not fits_int32(x.shape[axis]):
             raise ValueError(f"top_k cannot take k={k} elements along axis {axis} of an array of shape {x.shape}.")
         values = x.update(shape=_shapes.replaced(x.shape, axis, k))
         return [values, values.update(dtype=dtypes.int32, weak_type=False)]
@@ -158,7 +158,7 @@ def sort_key_val(
 
 def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> tuple[Array, Array]:
     """The `k` largest elements along an axis, largest first, and their positions. Of equal ones the first wins."""
-    k = concrete_or_error(operator.index, k, "The `k` of top_k sets a shape, so it must be known while tracing.")
+    k = concrete_or_error(as_size, k, "The `k` of top_k sets a shape, so it must be known while tracing.")
     return top_k_p.bind(operand, k=k, axis=canonicalize_axis(axis, typeof(operand).ndim))
 
 
@@ -173,7 +173,7 @@ def _approximate(largest: bool, name: str, doc: str) -> Callable[..., tuple[Arra
     ) -> tuple[Array, Array]:
         return approx_top_k_p.bind(
             operand,
-            k=operator.index(k),
+            k=as_size(k),
             reduction_dimension=operator.index(reduction_dimension),
             recall_target=recall_target,
             is_max_k=largest,

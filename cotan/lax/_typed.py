@@ -8,6 +8,7 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import ArrayImpl, scalar_like, typeof
 from cotan._core.avals import ShapedArray
+from cotan._core.sizes import fits_int32
 from cotan._core.tree import tree_map
 from cotan._core.typing import DType, Shape
 from cotan.lax._convert import convert
@@ -23,7 +24,7 @@ def cast(x: Any, dtype: DType) -> Any:
 
 def index_dtype(limit: int) -> DType:
     """The type in which to count up to `limit`."""
-    return dtypes.int32 if limit < 2**31 else dtypes.int64
+    return dtypes.int32 if fits_int32(limit) else dtypes.int64
 
 
 def counting(shape: Shape, axis: int = 0, dtype: DType | None = None) -> Any:

@@ -48,7 +48,7 @@ class Windows(NamedTuple):
         for field, values in self._asdict().items():
             if len(values) != len(shape):
                 raise TypeError(f"reduce_window needs {field} for each axis of the shape {shape}, got {values}.")
-            if field != "padding" and min(values, default=1) < 1:
+            if field != "padding" and any(value < 1 for value in values):
                 raise TypeError(f"The {field} of reduce_window must be positive, got {values}.")
         return window_counts(shape, *self)
 
@@ -63,7 +63,7 @@ class Windows(NamedTuple):
     def view(self, x: Any, fill: Any) -> tuple[Any, Shape]:
         """The windows of `x`, and the leading axes, which run within one."""
         counts = self.counts(typeof(x).shape)
-        wide = [axis for axis, size in enumerate(self.window_dimensions) if size > 1]
+        wide = [axis for axis, size in enumerate(self.window_dimensions) if size != 1]
         view = strided_view_p.bind(
             self.pad(x, fill),
             shape=(*[self.window_dimensions[axis] for axis in wide], *counts),

@@ -1,6 +1,5 @@
 """Preparing a layer's inputs: one-hot codes and standardisation."""
 
-import operator
 from typing import Any
 
 from cotan import lax
@@ -8,6 +7,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
+from cotan._core.sizes import as_size
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, DTypeLike
@@ -16,7 +16,7 @@ from cotan.numpy._promotion import as_array
 
 def one_hot(x: Any, num_classes: int, *, dtype: DTypeLike = None, axis: Any = -1) -> Array:
     """Vectors along a new axis that are 1 at index `x` and 0 elsewhere. An index out of range gives all zeros."""
-    count = concrete_or_error(operator.index, num_classes, "It is `num_classes` of nn.one_hot, which is a size.")
+    count = concrete_or_error(as_size, num_classes, "It is `num_classes` of nn.one_hot, which is a size.")
     x, dtype = jnp.asarray(x), float if dtype is None else dtype
     # The indices are compared in a type that holds every class.
     if x.dtype.itemsize < 4:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from cotan import lax
-from cotan._core.array import Array
+from cotan._core.array import Array, to_array
 from cotan._core.avals import canonicalize_axis, canonicalize_shape
+from cotan._core.errors import InconclusiveDimensionOperation
 from cotan._core.sharding import with_out_sharding
+from cotan._core.sizes import at_most, is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer
 from cotan._core.typing import ArrayLike, Shape
@@ -82,11 +84,14 @@ def _resolve_shape(x: Array, wanted: Any) -> Shape:
     try:
         sizes = list(map(operator.index, wanted))
     except TypeError:
-        sizes = list(canonicalize_shape(wanted))
+        sizes = [n if type(n) is int or is_symbolic(n) else canonicalize_shape((n,))[0] for n in wanted]
     if sizes.count(-1) > 1:
         raise TypeError(with_user_line(f"Only one size of a new shape can be -1, got {tuple(sizes)}."))
-    if -1 in sizes and (known := -math.prod(sizes)) > 0 and x.aval.size % known == 0:
+    if -1 in sizes and not at_most(known := -math.prod(sizes), 0) and x.aval.size % known == 0:
         sizes[sizes.index(-1)] = x.aval.size // known
+    if -1 in sizes and is_symbolic(x.aval.size, known):
+        message = f"Cannot divide evenly the sizes of shapes {x.shape} and {tuple(sizes)}. Use a size like '2*b'."
+        raise InconclusiveDimensionOperation(with_user_line(message))
     if math.prod(sizes) != x.aval.size or -1 in sizes:
         message = f"cannot reshape array of shape {x.shape} (size {x.size}) into shape {tuple(sizes)}"
         raise TypeError(with_user_line(message))
@@ -250,9 +255,11 @@ def rot90(m: ArrayLike, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Array:
 
 def _roll_axis(x: Array, shift: Any, axis: int) -> Array:
     length = x.shape[axis]
-    if length <= 1:
+    if at_most(length, 1):
         return x
-    if isinstance(shift, Tracer):
+    if is_symbolic(length, shift):
+        shift = to_array(shift)
+    if isinstance(shift, Tracer) or is_symbolic(length):
         shift = shift if shift.dtype.itemsize >= 4 and shift.aval.kind in "iu" else shift.astype(np.int32)
         twice = lax.concatenate([x, x], axis)
         return lax.dynamic_slice_in_dim(twice, length - shift % length, length, axis, allow_negative_indices=False)

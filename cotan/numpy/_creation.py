@@ -1,6 +1,5 @@
 """Arrays that hold one value throughout."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from cotan._core import dtypes, hooks
 from cotan._core.array import Array, typeof
 from cotan._core.avals import canonicalize_shape
 from cotan._core.sharding import with_out_sharding
+from cotan._core.sizes import as_size
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, DType, DTypeLike
@@ -21,7 +21,7 @@ __all__ = ["empty", "empty_like", "full", "full_like", "ones", "ones_like", "zer
 
 def static_int(value: Any, what: str) -> int:
     """An argument that has to be known while tracing. `what` names it, as in "'k' argument of jnp.eye"."""
-    return value if type(value) is int else concrete_or_error(operator.index, value, f"It arose in the {what}.")
+    return value if type(value) is int else concrete_or_error(as_size, value, f"It arose in the {what}.")
 
 
 def float_unless_given(name: str, dtype: DTypeLike) -> DType:

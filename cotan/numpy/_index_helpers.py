@@ -9,6 +9,7 @@ import numpy as np
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
+from cotan._core.sizes import fits_int32
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, DTypeLike
@@ -35,7 +36,7 @@ def _able_to_hold(x: Array, count: int) -> Array:
     """`x`, widened if its dtype cannot hold `count`."""
     if not dtypes.is_integer(x.dtype) or count <= dtypes.iinfo(x.dtype).max:
         return x
-    return convert(x, dtypes.int32 if count < 2**31 else dtypes.int64)
+    return convert(x, dtypes.int32 if fits_int32(count) else dtypes.int64)
 
 
 def unravel_index(indices: ArrayLike, shape: Any) -> tuple[Array, ...]:

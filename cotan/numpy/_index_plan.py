@@ -8,16 +8,19 @@ import numpy as np
 
 from cotan import lax
 from cotan._core import dtypes, errors
-from cotan._core.array import Array, ArrayImpl, scalar
+from cotan._core.array import Array, ArrayImpl, scalar, to_array
 from cotan._core.avals import ShapedArray
 from cotan._core.config import settings
+from cotan._core.sizes import at_most, is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, concrete_numpy, concrete_value
-from cotan._core.typing import DType, Shape
+from cotan._core.typing import Shape
 from cotan.lax._checks import raise_if
 from cotan.lax._convert import convert
+from cotan.lax._typed import index_dtype
 from cotan.numpy._conversion import asarray
 from cotan.numpy._dynamic_slices import Slice
+from cotan.numpy._spans import Span, run, span_of
 
 _BASIC = (int, slice, type(None), type(Ellipsis), bool, Slice)
 _STATIC = frozenset({int, type(None)})
@@ -25,7 +28,7 @@ _STATIC = frozenset({int, type(None)})
 
 def _entry(x: Any) -> Any:
     """One entry of an index, as a `_BASIC` value, a NumPy array with at least one axis, or an integer tracer."""
-    if type(x) in _BASIC:
+    if type(x) in _BASIC or is_symbolic(x):
         return x
     if isinstance(x, (list, tuple, range)):
         x = asarray(x)
@@ -51,22 +54,6 @@ def _axes_used(entry: Any) -> int:
     return entry.ndim if type(entry) is np.ndarray and entry.dtype == bool else 1
 
 
-def _static_range(span: slice, size: int) -> range:
-    try:
-        return range(*span.indices(size))
-    except errors.TracerIntegerConversionError:
-        raise IndexError(
-            with_user_line(
-                f"Slice entries must be static integers, since they fix the result's shape. Got {span}. "
-                "For a slice of fixed size at a traced position, use lax.dynamic_slice or lax.dynamic_update_slice."
-            )
-        ) from None
-
-
-def index_dtype(size: int) -> DType:
-    return dtypes.int32 if size < 2**31 else dtypes.int64
-
-
 def check_bounds(index: Any, axis: int, shape: Shape, wrap: bool) -> None:
     """Raise IndexError, now or when the program runs, if a position is not on its axis."""
     size = shape[axis]
@@ -75,9 +62,11 @@ def check_bounds(index: Any, axis: int, shape: Shape, wrap: bool) -> None:
 
     def error(values: Any) -> IndexError:
         values = np.asarray(values)
+        if is_symbolic(size):
+            return IndexError(f"one of the indices {values} {problem}")
         return IndexError(f"index {values[(values < lowest) | (values >= size)].flat[0]} {problem}")
 
-    if isinstance(index, Tracer):
+    if isinstance(index, Tracer) or is_symbolic(index, size):
         position = positions(index, size, wrap)
         raise_if(((position < 0) | (position >= size)).any(), error, index)
     elif np.size(index) and (np.min(index) < lowest or np.max(index) >= size):
@@ -87,7 +76,13 @@ def check_bounds(index: Any, axis: int, shape: Shape, wrap: bool) -> None:
 def positions(index: Any, size: int, wrap: bool) -> Array:
     """Indices as signed integers that count from the start. Those that are out of bounds stay so, on the same side."""
     dtype = index_dtype(size)
-    if not isinstance(index, Tracer):
+    if is_symbolic(index):
+        index = to_array(index)
+    elif not isinstance(index, Tracer) and is_symbolic(size):
+        known: Any = concrete_numpy(index)
+        wrap = wrap and bool((known < 0).any())
+        index = to_array(np.clip(known.astype(np.float64), -(2**31), 2**31 - 1).astype(np.int32))
+    if not isinstance(index, Tracer) and not is_symbolic(size):
         values: Any = concrete_numpy(index)
         values = (np.minimum(values, size) if values.dtype == np.uint64 else values).astype(np.int64)
         values = np.minimum(np.maximum(np.where(values < 0, values + size, values) if wrap else values, -1), size)
@@ -118,7 +113,7 @@ class Selection:
 
     def __init__(self, source: Shape, index: Any, clip: bool, wrap: bool, check: bool) -> None:
         self.source = source
-        self.ranges: list[range] = []
+        self.ranges: list[Span] = []
         self.arrays: dict[int, Array] = {}
         self.offsets: dict[int, Array] = {}
         self.kept: list[int] = []
@@ -132,12 +127,12 @@ class Selection:
             if entry is None:
                 layout.append(None)
             elif type(entry) is slice:
-                layout.append(self._keep(_static_range(entry, source[axis])))
+                layout.append(self._keep(span_of(entry, source[axis])))
             elif type(entry) is Slice:
                 layout.append(self._keep(self._window(entry, clip, wrap, check)))
             elif entry is Ellipsis:
                 skipped = len(source) - sum(map(_axes_used, entries))
-                layout += [self._keep(range(size)) for size in source[axis : axis + skipped]]
+                layout += [self._keep(run(0, size)) for size in source[axis : axis + skipped]]
             else:
                 start = start if picked else len(layout)
                 picked.append(number)
@@ -167,25 +162,25 @@ class Selection:
             raise IndexError(with_user_line(message))
         return entries if ellipses or used == len(self.source) else [*entries, Ellipsis]
 
-    def _keep(self, span: range) -> int:
+    def _keep(self, span: Span) -> int:
         self.kept.append(len(self.ranges))
-        self.ranges.append(span if len(span) > 1 else range(span.start, span.start + len(span)))
-        return len(span)
+        self.ranges.append(span)
+        return span.length
 
-    def _window(self, window: Slice, clip: bool, wrap: bool, check: bool) -> range:
+    def _window(self, window: Slice, clip: bool, wrap: bool, check: bool) -> Span:
         axis, start = len(self.ranges), _entry(window.start)
-        size, span = self.source[axis], range(0, window.size * window.stride, window.stride)
-        if not (type(start) is int or (isinstance(start, Tracer) and not start.shape)):
+        size, span = self.source[axis], run(0, window.size, window.stride)
+        if not (type(start) is int or is_symbolic(start) or (isinstance(start, Tracer) and not start.shape)):
             raise TypeError(with_user_line(f"The start of a Slice must be an integer scalar, got {window}."))
-        if span and span[-1] >= size:
+        if span.limit > size:
             raise IndexError(with_user_line(f"{window} is longer than axis {axis} of shape {self.source}."))
         offset = positions(np.int64(start) if type(start) is int else start, size, wrap)
-        if span and check:
+        if span.length and check:
             check_bounds(start, axis, self.source, wrap)
-            check_bounds(offset + span[-1], axis, self.source, False)
-        if span and window.stride > 1:
+            check_bounds(offset + span.limit - 1, axis, self.source, False)
+        if span.length and window.stride > 1:
             # Scatter takes strided elements one at a time, so the fate of the whole window is settled here.
-            inside = offset.clip(0, size - 1 - span[-1])
+            inside = offset.clip(0, size - span.limit)
             offset = inside if clip else lax.select(inside == offset, offset, lax.full_like(offset, size))
         self.offsets[axis] = offset
         return span
@@ -206,19 +201,25 @@ class Selection:
         """Take the next axis by an integer index. Gives the shape that this adds to the block, if any."""
         axis = len(self.ranges)
         size = self.source[axis]
-        if type(index) is int:
+        if is_symbolic(index, size) and (type(index) is int or is_symbolic(index)):
+            start = index + size if wrap and at_most(index, -1) else index
+            if at_most(0, start) and at_most(start + 1, size):
+                self.ranges.append(run(start, 1))
+                return []
+            self.arrays[axis] = positions(index, size, wrap)
+        elif type(index) is int:
             if not size:
                 raise IndexError(with_user_line(f"index {index} is out of bounds for axis {axis} with size 0"))
             index += size if wrap and index < 0 else 0
             if 0 <= index < size:
-                self.ranges.append(range(index, index + 1))
+                self.ranges.append(run(index, 1))
                 return []
             # A stray index stays in the program, where `checkify` can find it.
             limits = np.iinfo(index_dtype(size))
             self.arrays[axis] = scalar(max(limits.min, min(index, limits.max)), ShapedArray((), index_dtype(size)))
         else:
             self.arrays[axis] = positions(index, size, wrap)
-        self.ranges.append(range(size))
+        self.ranges.append(run(0, size))
         return [self.arrays[axis].shape]
 
     def _lay_out(self, layout: list[int | None], shapes: list[Shape], start: int) -> None:
@@ -244,12 +245,12 @@ class Selection:
 
     def reversed_axes(self) -> list[int]:
         """The axes of `core` that run backwards through the array."""
-        return [self.core_axis(axis) for axis in self.kept if self.ranges[axis].step < 0]
+        return [self.core_axis(axis) for axis in self.kept if self.ranges[axis].backwards]
 
     def box(self) -> tuple[list[int], list[int], list[int]]:
         """The starts, limits and strides of the smallest forward slice that holds the selection, which is not empty."""
-        forward = [span if span.step > 0 else span[::-1] for span in self.ranges]
-        return [span[0] for span in forward], [span[-1] + 1 for span in forward], [span.step for span in forward]
+        spans = self.ranges
+        return [span.start for span in spans], [span.limit for span in spans], [span.stride for span in spans]
 
 
 @functools.lru_cache(maxsize=1024)

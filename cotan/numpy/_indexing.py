@@ -11,6 +11,7 @@ from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array, ArrayImpl, typeof
 from cotan._core.avals import ShapedArray
+from cotan._core.sizes import RaggedSize
 from cotan._core.source import with_user_line
 from cotan._core.trace import eval_trace, state
 from cotan._core.typing import ArrayLike, Shape
@@ -18,8 +19,9 @@ from cotan.lax._addressing import CLIP, FILL_OR_DROP, PROMISE_IN_BOUNDS, GatherS
 from cotan.lax._bounded import index_ragged
 from cotan.lax._creation import zeros
 from cotan.lax._shapes import broadcast_to, without
+from cotan.lax._typed import index_dtype
 from cotan.numpy._conversion import asarray
-from cotan.numpy._index_plan import Selection, index_dtype, selection_of
+from cotan.numpy._index_plan import Selection, selection_of
 from cotan.numpy._promotion import convert
 
 _PLAIN = frozenset({int, slice, type(None), type(Ellipsis)})
@@ -112,7 +114,7 @@ def get(
             pass
         else:
             return ArrayImpl(ShapedArray(part.shape, x.aval.dtype, x.aval.weak_type), part)
-    if type(x.aval.size) is not int:
+    if type(x.aval.size) is RaggedSize:
         options = mode, fill_value, wrap, indices_are_sorted, unique_indices, default_mode
         return index_ragged(x, index, lambda padded: get(padded, index, *options))
     clip = rule is not FILL_OR_DROP
@@ -133,7 +135,7 @@ def get(
 def _write_window(x: Array, selection: Selection, values: Array, combine: Callable[..., Array] | None) -> Array:
     """Update a static box."""
     starts, limits, _ = selection.box()
-    values = lax.reshape(values, [len(span) for span in selection.ranges])
+    values = lax.reshape(values, [span.length for span in selection.ranges])
     if combine is not None:
         values = combine(lax.slice(x, starts, limits), values)
     return values if values.shape == x.shape else lax.dynamic_update_slice(x, values, starts)
@@ -215,7 +217,7 @@ def update(
         return x
     values = lax.rev(lax.reshape(values, selection.core), selection.reversed_axes())
     x, (combine, scatter) = convert(x, dtype, aval.weak_type), UPDATES[kind]
-    if selection.is_static and all(abs(span.step) == 1 for span in selection.ranges):
+    if selection.is_static and all(span.stride == 1 for span in selection.ranges):
         x = _write_window(x, selection, values, combine)
     else:
         vectors, numbers = scatter_addresses(selection)

@@ -12,6 +12,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array, to_array
 from cotan._core.avals import canonicalize_axis
 from cotan._core.sharding import with_out_sharding
+from cotan._core.sizes import is_symbolic, max_dim, min_dim
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, DTypeLike
@@ -22,6 +23,7 @@ from cotan.numpy._conversion import array, astype
 from cotan.numpy._creation import static_int
 from cotan.numpy._promotion import as_array, as_arrays, promote_dtypes, reject_out
 from cotan.numpy._ranges import slice_values
+from cotan.numpy._spans import span_of
 
 __all__ = [
     "append",
@@ -56,7 +58,7 @@ def _in_one_dtype(name: str, arrays: Sequence[ArrayLike], dtype: DTypeLike) -> l
 
 def _is_one_array(arrays: Any) -> bool:
     """Whether the parts to join are the rows of one array, which need not be taken apart."""
-    return isinstance(arrays, (Array, np.ndarray)) and arrays.ndim > 0 and len(arrays) > 0
+    return isinstance(arrays, (Array, np.ndarray)) and arrays.ndim > 0 and arrays.shape[0] != 0
 
 
 def concatenate(arrays: Any, axis: int | None = 0, dtype: DTypeLike = None) -> Array:
@@ -102,7 +104,7 @@ def _raised(name: str, parts: Any, at_least: Callable[[Array], Array]) -> Any:
     """Each part with its missing axes added."""
     if _is_one_array(parts):
         x = to_array(parts)
-        return lax.reshape(x, (len(x), *at_least(lax.index_in_dim(x, 0, keepdims=False)).shape))
+        return lax.reshape(x, (x.shape[0], *at_least(lax.index_in_dim(x, 0, keepdims=False)).shape))
     return [at_least(x) for x in as_arrays(name, *parts)]
 
 
@@ -114,7 +116,7 @@ def vstack(tup: Any, dtype: DTypeLike = None) -> Array:
 def hstack(tup: Any, dtype: DTypeLike = None) -> Array:
     """Join arrays along axis 1, or vectors end to end."""
     parts = _raised("hstack", tup, atleast_1d)
-    return concatenate(parts, int(len(parts) > 0 and parts[0].ndim > 1), dtype)
+    return concatenate(parts, int((_is_one_array(parts) or len(parts) > 0) and parts[0].ndim > 1), dtype)
 
 
 def dstack(tup: Any, dtype: DTypeLike = None) -> Array:
@@ -154,10 +156,10 @@ def _split(name: str, ary: ArrayLike, where: Any, axis: int, uneven: bool = Fals
     length, what = x.shape[axis], f"'indices_or_sections' argument of jnp.{name}"
     if isinstance(where, (tuple, list)) or np.ndim(where):
         edges = [0, *[static_int(edge, what) for edge in where], length]
-        spans = [range(length)[start:stop] for start, stop in itertools.pairwise(edges)]
-        if sum(map(len, spans)) != length:  # Edges that go backwards make parts that overlap.
-            return [lax.slice_in_dim(x, span.start, span.start + len(span), 1, axis) for span in spans]
-        return list(lax.split(x, [len(span) for span in spans], axis))
+        spans = [span_of(slice(start, stop), length) for start, stop in itertools.pairwise(edges)]
+        if sum(span.length for span in spans) != length:  # Edges that go backwards make parts that overlap.
+            return [lax.slice_in_dim(x, span.start, span.limit, 1, axis) for span in spans]
+        return list(lax.split(x, [span.length for span in spans], axis))
     count = concrete_or_error(int, where, f"It arose in the {what}.")
     if count <= 0:
         raise ValueError(with_user_line(f"The number of sections must be positive, got {count}."))
@@ -165,7 +167,7 @@ def _split(name: str, ary: ArrayLike, where: Any, axis: int, uneven: bool = Fals
     if rest and not uneven:
         message = f"array split does not result in an equal division: {length} into {count}. Use array_split."
         raise ValueError(with_user_line(message))
-    return list(lax.split(x, [each + 1] * rest + [each] * (count - rest), axis))
+    return list(lax.split(x, [each + min_dim(max_dim(rest - part, 0), 1) for part in range(count)], axis))
 
 
 def split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Array]:
@@ -220,7 +222,9 @@ def repeat(
         raise ValueError(with_user_line(message))
     if total_repeat_length is None:
         advice = "To repeat by a traced amount, give jnp.repeat a static total_repeat_length."
-        known = np.asarray(concrete_or_error(None, counts, advice)).astype(np.int64)
+        known = (
+            np.array(repeats) if is_symbolic(repeats) else np.asarray(concrete_or_error(None, counts, advice), np.int64)
+        )
         if known.size == 1:
             copies = inserted(x.shape, axis + 1, known.item())
             return lax.collapse(

@@ -9,10 +9,10 @@ import numpy as np
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
-from cotan._core.array import Array, to_array
-from cotan._core.avals import canonicalize_axis, canonicalize_shape
+from cotan._core.array import Array, scalar, to_array
+from cotan._core.avals import ShapedArray, canonicalize_axis, canonicalize_shape
 from cotan._core.sharding import with_out_sharding
-from cotan._core.sizes import dynamic_size
+from cotan._core.sizes import dynamic_size, is_symbolic, max_dim
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, DType, DTypeLike
@@ -34,6 +34,16 @@ def _static_number(value: Any, what: str) -> Any:
     return value.item()
 
 
+def _symbolic_range(start: Any, stop: Any, step: Any, dtype: DTypeLike) -> Array:
+    if not all(is_symbolic(x) or isinstance(x, (int, np.integer)) for x in (start, stop, step)):
+        message = f"With symbolic sizes, the arguments of arange must be integers; got {start}, {stop} and {step}."
+        raise ValueError(with_user_line(message))
+    dtype = dtypes.default_int() if dtype is None else user_dtype("arange", dtype)
+    distance, stride = (stop - start, step) if step > 0 else (start - stop, -step)
+    counts = lax.iota(dtypes.default_int(), max_dim((distance + stride - 1) // stride, 0))
+    return convert(counts * step + start, dtype)
+
+
 def arange(
     start: ArrayLike,
     stop: ArrayLike | None = None,
@@ -48,8 +58,15 @@ def arange(
         return with_out_sharding(out_sharding, arange, start, stop, step, dtype, device=device)
     given = [x for x in (start, stop, step) if x is not None]
     start, stop = (0, start) if stop is None else (start, stop)
-    if step is None and dynamic_size(stop) is not None and _static_number(start, "start") == 0:
+    if (
+        step is None
+        and dynamic_size(stop) is not None
+        and not is_symbolic(start)
+        and _static_number(start, "start") == 0
+    ):
         return lax.iota(dtypes.default_int() if dtype is None else user_dtype("arange", dtype), stop)
+    if is_symbolic(*given):
+        return placed(_symbolic_range(start, stop, 1 if step is None else step, dtype), device)
     start, stop = _static_number(start, "start"), _static_number(stop, "stop")
     step = 1 if step is None else _static_number(step, "step")
     dtype = dtypes.result_type(*given) if dtype is None else user_dtype("arange", dtype)
@@ -94,21 +111,26 @@ def linspace(
     axis = canonicalize_axis(static_int(axis, "'axis' argument of jnp.linspace"), start.ndim + 1)
     intervals = num - 1 if endpoint else num
     first, last = lax.expand_dims(start, (axis,)), lax.expand_dims(stop, (axis,))
-    inner = max(intervals, 0)
+    inner, divisor = (
+        max_dim(intervals, 0),
+        scalar(max_dim(intervals, 1), ShapedArray((), dtypes.to_real(start.dtype), True)),
+    )
     counts = lax.broadcasted_iota(dtypes.to_real(start.dtype), replaced((1,) * first.ndim, axis, inner), axis)
     if dtypes.is_inexact(dtype):
         # Weighing both ends cannot overflow, and keeps a symmetric range symmetric.
-        fraction = convert(counts / float(max(intervals, 1)), start.dtype)
+        fraction = convert(counts / divisor, start.dtype)
         points = first * (1 - fraction) + last * fraction
     else:
         # Dividing last keeps whole numbers whole, so that rounding down does not lose one.
-        points = first + counts * (last - first) / float(max(intervals, 1))
+        points = first + counts * (last - first) / divisor
     if endpoint and num:
         points = lax.concatenate([points, last], axis) if intervals else first
+        if is_symbolic(num):
+            points = jnp.where(to_array(num) == 1, first, points)
     points = placed(convert(lax.floor(points) if dtypes.is_integer(dtype) else points, dtype), device)
     if not retstep:
         return points
-    step = (stop - start) / float(intervals) if intervals > 0 else jnp.full((), math.nan, start.dtype)
+    step = jnp.where(to_array(intervals) > 0, (stop - start) / divisor, math.nan)
     return points, convert(step, dtypes.to_inexact(dtype))
 
 
@@ -135,17 +157,17 @@ def geomspace(
     magnitudes = logspace(jnp.log10(start / direction), jnp.log10(stop / direction), num, endpoint)
     # The ends are known exactly, whatever the logarithms lose.
     points = (magnitudes * direction[None]).at[:1].set(start[None])
-    if endpoint and len(points) > 1:
-        points = points.at[-1].set(stop)
+    if endpoint and points.shape[0]:
+        points = points.at[-1].set(jnp.where(to_array(points.shape[0]) > 1, stop, start))
     return convert(jnp.moveaxis(points, 0, axis), dtype)
 
 
 def _spread(vectors: Sequence[Array], axes: Sequence[int], sparse: bool) -> list[Array]:
     """Lay each vector along its own axis of a common grid."""
-    sizes = dict(zip(axes, map(len, vectors)))
+    sizes = dict(zip(axes, (x.size for x in vectors)))
     shape, ones = [sizes[axis] for axis in range(len(axes))], (1,) * len(axes)
     return [
-        lax.broadcast_in_dim(x, replaced(ones, axis, len(x)) if sparse else shape, (axis,))
+        lax.broadcast_in_dim(x, replaced(ones, axis, x.size) if sparse else shape, (axis,))
         for x, axis in zip(vectors, axes)
     ]
 

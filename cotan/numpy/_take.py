@@ -11,6 +11,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
 from cotan._core.config import settings
+from cotan._core.sizes import max_dim
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
@@ -67,7 +68,7 @@ def integer_indices(name: str, indices: ArrayLike, error: type[Exception] = Type
 
 def wrapped(index: Array, size: int) -> Array:
     """Indices modulo `size`, in a dtype that can hold it."""
-    return (index if index.dtype.itemsize >= 4 else convert(index, dtypes.int32)) % max(size, 1)
+    return (index if index.dtype.itemsize >= 4 else convert(index, dtypes.int32)) % max_dim(size, 1)
 
 
 def take(
@@ -174,9 +175,11 @@ def compress(
             raise ValueError(with_user_line(f"The condition selects entries beyond the {len(x)} that there are."))
         return moveaxis(x[known.nonzero()], 0, axis)
     size = static_int(size, "'size' argument of jnp.compress")
-    if not 0 <= size <= len(x):
-        raise ValueError(with_user_line(f"size must be between 0 and the length of the axis, {len(x)}; got {size}."))
-    mask, x = convert(mask[: len(x)], dtypes.bool_), x[: len(mask)]
+    if not 0 <= size <= x.shape[0]:
+        raise ValueError(
+            with_user_line(f"size must be between 0 and the length of the axis, {x.shape[0]}; got {size}.")
+        )
+    mask, x = convert(mask[: x.shape[0]], dtypes.bool_), x[: mask.size]
     targets = where(mask, lax.cumsum(convert(mask, dtypes.int32)) - 1, size)
     blank = jnp.full((size, *x.shape[1:]), fill_value, x.dtype)
     return moveaxis(blank.at[targets].set(x, mode="drop"), 0, axis)

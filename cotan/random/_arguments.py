@@ -1,6 +1,5 @@
 """What all samplers do with their arguments."""
 
-import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,7 +8,7 @@ import numpy as np
 from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array, is_array_like, typeof
-from cotan._core.avals import canonicalize_shape
+from cotan._core.avals import SymbolicSize, canonicalize_shape
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape
 from cotan.lax._call import composite
@@ -40,13 +39,13 @@ def dtype_of_kind(name: str, dtype: DTypeLike, kinds: str) -> DType:
 
 def as_shape(shape: Any) -> Shape:
     """A sampler's `shape` argument, which may be one integer."""
-    return canonicalize_shape((operator.index(shape),) if isinstance(shape, (int, np.integer)) else shape)
+    return canonicalize_shape((shape,) if isinstance(shape, (int, np.integer, SymbolicSize)) else shape)
 
 
 def result_shape(name: str, shape: Any, *parameter_shapes: Shape) -> Shape:
     """The shape of a draw: `shape`, which the parameters must broadcast to, or for None their common shape."""
     if shape is None:
-        return np.broadcast_shapes(*parameter_shapes)
+        return lax.broadcast_shapes(*parameter_shapes)
     shape = as_shape(shape)
     for given in parameter_shapes:
         if len(given) > len(shape) or any(size not in (1, wanted) for size, wanted in zip(given[::-1], shape[::-1])):

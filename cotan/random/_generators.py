@@ -12,6 +12,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array, ArrayImpl, scalar, to_array
 from cotan._core.avals import ShapedArray
 from cotan._core.config import settings
+from cotan._core.sizes import at_most
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, Shape
 from cotan._transforms.vmap import vmap
@@ -114,7 +115,7 @@ class Generator:
         return self.pack(_over_axes(lambda words: self.split(words, shape), keys.ndim)(self.unpack(keys)))
 
     def fold_into_keys(self, keys: Array, data: Array) -> Array:
-        shape = np.broadcast_shapes(keys.shape, data.shape)
+        shape = lax.broadcast_shapes(keys.shape, data.shape)
         fold_in = self.fold_in
         operands = [lax.broadcast_to_rank(x, len(shape)) for x in (keys, data)]
         for axis, size in reversed(list(enumerate(shape))):
@@ -150,7 +151,7 @@ def _unpartitioned_bits(key: Array, width: int, shape: Shape) -> Array:
     """The stream that JAX had before version 0.5, for `jax_threefry_partitionable=False`."""
     size = math.prod(shape)
     count = -(-size * width // 32)
-    if count >= 1 << 32:
+    if at_most(1 << 32, count):
         raise ValueError(with_user_line("Drawing 2**32 words or more at once needs jax_threefry_partitionable."))
     if width == 64:
         counters = lax.split(positions((count,), dtypes.uint32), (size, size))
@@ -178,7 +179,7 @@ class Threefry(Generator):
         counters = (1,) * keys.ndim + shape
         if keys.ndim:
             words = tuple(lax.reshape(word, keys.shape + (1,) * len(shape)) for word in words)
-        if math.prod(shape) <= 1 << 32:
+        if not at_most((1 << 32) + 1, math.prod(shape)):
             low, high = positions(counters, dtypes.uint32), _ZERO
         else:
             low, high = split_words(positions(counters, dtypes.uint64))

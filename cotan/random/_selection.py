@@ -1,7 +1,6 @@
 """Choosing among things: categories, permutations and samples from an array."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array, to_array
 from cotan._core.avals import canonicalize_axis
 from cotan._core.sharding import with_out_sharding
+from cotan._core.sizes import as_size, is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, Shape, ShapeLike
@@ -51,12 +51,22 @@ def categorical(
     return jnp.reshape(jnp.moveaxis(lax.top_k(jnp.moveaxis(scores, axis, -1), count)[1], -1, 0), shape)
 
 
+_SHUFFLED_BY_ROUNDS = [int((2**32 - 1) ** (rounds / 3)) for rounds in range(3)]  # the most elements for 0, 1 and 2
+
+
 @sampler
 def _shuffle(key: Array, x: Array, *, axis: int) -> Array:
     # Equal sort keys keep their order, so sort until a tie in every round is unlikely.
-    for _ in range(math.ceil(3 * math.log(max(x.size, 1)) / math.log(2**32 - 1))):
-        key, use = split(key)
-        _, x = lax.sort_key_val(random_bits_p.bind(use, bit_width=32, shape=x.shape), x, axis)
+    rounds = sum(x.size > most if type(x.size) is int else to_array(x.size) > most for most in _SHUFFLED_BY_ROUNDS)
+
+    def sort_once(_: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        key, use = split(state[0])
+        return key, lax.sort_key_val(random_bits_p.bind(use, bit_width=32, shape=x.shape), state[1], axis)[1]
+
+    if type(rounds) is not int:
+        return lax.fori_loop(0, rounds, sort_once, (key, x))[1]
+    for number in range(rounds + (x.size >= 2**32)):
+        key, x = sort_once(number, (key, x))
     return x
 
 
@@ -71,7 +81,7 @@ def permutation(
     if not sizes:
         if not dtypes.is_integer(dtypes.result_type(x)):
             raise TypeError(with_user_line("x must be an integer or at least 1-dimensional."))
-        return _shuffle(key, jnp.arange(concrete_or_error(int, x, "It is the length of a permutation.")), axis=0)
+        return _shuffle(key, jnp.arange(concrete_or_error(as_size, x, "It is the length of a permutation.")), axis=0)
     if independent or len(sizes) == 1:
         return _shuffle(key, to_array(x), axis=axis)
     return jnp.take(x, _shuffle(key, jnp.arange(sizes[axis]), axis=0), axis, mode="clip")
@@ -102,7 +112,7 @@ def choice(
     key, sizes, shape = one_key("choice", key), shape_of("choice", a), as_shape(shape)
     if sizes:
         axis = canonicalize_axis(axis, len(sizes))
-    count = sizes[axis] if sizes else operator.index(concrete_or_error(int, a, "It is the number of choices."))
+    count = sizes[axis] if sizes else a if is_symbolic(a) else concrete_or_error(int, a, "It is the number of choices.")
     draws = math.prod(shape)
     if draws == 0:
         return jnp.zeros(sizes[:axis] + shape + sizes[axis + 1 :], dtypes.result_type(a))

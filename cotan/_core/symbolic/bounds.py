@@ -58,7 +58,7 @@ class Prover:
             self._facts.append(fact)
 
     def bounds(self, polynomial: Polynomial) -> Interval:
-        if len(polynomial) - (() in polynomial) == 1 and not self._facts:
+        if not self._facts and _is_plain(polynomial):
             return self._by_terms(polynomial), -self._by_terms(combine({}, polynomial, -1))
         return self.lowest(polynomial), -self.lowest(combine({}, polynomial, -1))
 
@@ -89,33 +89,52 @@ class Prover:
         steps[0] -= 1
         if depth == 0 or steps[0] < 0:
             return best
-        for monomial, coefficient in polynomial.items():
-            # Taking away a multiple of something that is not negative cancels this term.
-            for fact in self._facts_about(monomial):
-                if steps[0] >= 0 and fact.get(monomial, 0) * coefficient > 0:
-                    scale = abs(fact[monomial])
-                    found = self._search(combine(polynomial, fact, -abs(coefficient), scale), depth - 1, steps)
-                    best = max(best, found if abs(found) == math.inf else -(-found // scale))
-            # A maximum or a minimum is one of its operands.
-            for atom in monomial:
-                if steps[0] >= 0 and type(atom) is tuple and atom[0] in ("max", "min"):
-                    cases = [_replace(polynomial, atom, polynomial_of(operand)) for operand in atom[1:]]
-                    best = max(best, min(self._search(case, depth - 1, steps) for case in cases))
+        for smaller, scale in self._reductions(polynomial, depth, steps):
+            found = self._search(smaller, depth - 1, steps)
+            best = max(best, found if abs(found) == math.inf else -(-found // scale))
+            if steps[0] < 0:
+                return best
+        for atom in _atoms(polynomial):
+            if type(atom) is tuple and atom[0] in ("max", "min"):  # it is one of its operands
+                rest, factor = _split(polynomial, atom)
+                cases = [combine(rest, multiply(factor, polynomial_of(operand))) for operand in atom[1:]]
+                best = max(best, min(self._search(case, depth - 1, steps) for case in cases))
         return best
 
-    def _facts_about(self, monomial: Monomial) -> Iterator[Polynomial]:
-        yield from self._facts
-        for atom in dict.fromkeys(monomial):
-            rest = cancel(monomial, (atom,)) or ()
-            if not rest:
-                yield from _definition(atom)
-            elif self._interval(rest)[0] >= 0:
-                low = self._interval((atom,))[0]
-                above = [] if low == -math.inf else [combine({(atom,): 1}, {(): low}, -1)]
-                for fact in (*above, *_definition(atom), *(fact for fact in self._facts if (atom,) in fact)):
-                    yield multiply(fact, {rest: 1})
-                if type(atom) is tuple:
-                    yield from _definition(atom)
+    def _reductions(self, polynomial: Polynomial, depth: int, steps: list[int]) -> Iterator[tuple[Polynomial, int]]:
+        """Polynomials that are at most `scale` times this one, and in which a fact has cancelled something."""
+        atoms = _atoms(polynomial)
+        facts = [*self._facts, *(fact for atom in atoms for fact in _definition(atom))]
+        for fact in facts:
+            for monomial, coefficient in polynomial.items():
+                if monomial and fact.get(monomial, 0) * coefficient > 0:
+                    yield combine(polynomial, fact, -abs(coefficient), abs(fact[monomial])), abs(fact[monomial])
+        # An atom in products is cancelled from all of them, if its factor keeps one sign.
+        for atom in atoms:
+            factor = _split(polynomial, atom)[1]
+            for sign, bound in zip((1, -1), self._interval((atom,))):
+                signed = combine({}, factor, sign)
+                if any(factor) and self._search(signed, min(depth - 1, 2), steps) >= 0:
+                    limit = [] if abs(bound) == math.inf else [combine({(atom,): sign}, {(): bound}, -sign)]
+                    for fact in (*limit, *facts):
+                        if (scale := sign * fact.get((atom,), 0)) > 0:
+                            yield combine(polynomial, multiply(signed, fact), -1, scale), scale
+
+
+def _is_plain(polynomial: Polynomial) -> bool:
+    """Whether its terms can all be at their extremes together, so that no search would find better bounds."""
+    terms = [(n, monomial) for monomial, n in polynomial.items() if monomial]
+    return len(terms) == 1 or (len({n > 0 for n, _ in terms}) == 1 and all(type(x) is str for x in _atoms(polynomial)))
+
+
+def _atoms(polynomial: Polynomial) -> list[Atom]:
+    return list(dict.fromkeys(atom for monomial in polynomial for atom in monomial))
+
+
+def _split(polynomial: Polynomial, atom: Atom) -> tuple[Polynomial, Polynomial]:
+    """`rest` and `factor`, such that the polynomial is `rest + factor * atom`."""
+    rest = {monomial: n for monomial, n in polynomial.items() if atom not in monomial}
+    return rest, {cancel(monomial, (atom,)) or (): n for monomial, n in polynomial.items() if atom in monomial}
 
 
 def _definition(atom: Atom) -> Sequence[Polynomial]:
@@ -132,12 +151,3 @@ def _definition(atom: Atom) -> Sequence[Polynomial]:
     remainder = value if operation == "mod" else combine(left, multiply(value, right), -1)
     facts = [remainder, combine(combine(right, remainder, -1), {(): -1})]
     return [*facts, combine(left, value, -1)] if _interval_of(atom[1])[0] >= 0 else facts
-
-
-def _replace(polynomial: Polynomial, atom: Atom, value: Polynomial) -> Polynomial:
-    """The polynomial with `value` for one occurrence of `atom` in each term."""
-    result: Polynomial = {}
-    for monomial, coefficient in polynomial.items():
-        rest = cancel(monomial, (atom,))
-        result = combine(result, {monomial: 1} if rest is None else multiply({rest: 1}, value), coefficient)
-    return result

@@ -10,9 +10,10 @@ import numpy as np
 
 from cotan._core import hooks
 from cotan._core.array import SCALAR_AVALS, Array, aval_handlers
+from cotan._core.avals import SymbolicSize
 from cotan._core.config import settings
 from cotan._core.errors import InconclusiveDimensionOperation
-from cotan._core.sizes import SymbolicSize, definitely, max_dim, min_dim
+from cotan._core.sizes import definitely, max_dim, min_dim
 from cotan._core.source import with_user_line
 from cotan._core.symbolic import polynomials
 from cotan._core.symbolic.bounds import Interval, Prover
@@ -259,8 +260,17 @@ class SymbolicDim(SymbolicSize):
             return self if operation == "max" else other
         if definitely(operator.le, self, other):
             return other if operation == "max" else self
-        a, b = sorted((self, _as_dim(other, self.scope)), key=str, reverse=True)
-        return _atom(operation, a, b, self.scope)
+        # What the two have in common comes out, and most maxima become minima, so that equal sizes are written alike.
+        other, difference = _as_dim(other, self.scope), polynomial_of(self - other)
+        extra, lacking = (
+            self.scope.make({monomial: sign * n for monomial, n in difference.items() if sign * n > 0})
+            for sign in (1, -1)
+        )
+        a, b = sorted((extra, lacking), key=str, reverse=True)
+        if operation == "max" and self == extra:
+            return _atom("max", a, b, self.scope)
+        least = self - extra + _atom("min", a, b, self.scope)
+        return least if operation == "min" else self + other - least
 
     def __jax_array__(self) -> Any:
         return hooks.dim_as_value(self)
