@@ -2,6 +2,7 @@
 
 import abc
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,7 +80,14 @@ class Platform(abc.ABC):
         raise BufferError(f"Tensors on {device} cannot be imported through DLPack. Copy the tensor to the host first.")
 
 
+def pjrt_plugins() -> dict[str, str]:
+    """The library of each platform that the user has listed as `name:path,name:path`."""
+    entries = [entry.partition(":") for entry in os.environ.get("PJRT_NAMES_AND_LIBRARY_PATHS", "").split(",")]
+    return {name.strip().lower(): path.strip() for name, _, path in entries if name.strip()}
+
+
 def start_platform(name: str) -> Platform:
-    if name not in _MODULES:
-        raise RuntimeError(f"Unknown backend {name}. The known backends are {['cpu', 'gpu', *_MODULES]}.")
-    return importlib.import_module(_MODULES[name]).start(name)
+    modules = _MODULES | dict.fromkeys(pjrt_plugins(), _MODULES["tpu"])
+    if name not in modules:
+        raise RuntimeError(f"Unknown backend {name}. The known backends are {['cpu', 'gpu', *modules]}.")
+    return importlib.import_module(modules[name]).start(name)

@@ -2,14 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from cotan._backends import dispatch
+from cotan._backends import dispatch, routing
 from cotan._compiler import listing, steps
 from cotan._compiler.kernel import cost_of
 from cotan._core.avals import ShapeDtypeStruct, same_type
+from cotan._core.device_array import choose_device
+from cotan._core.devices import Device, devices, host
+from cotan._core.sharding import SingleDeviceSharding
 from cotan._core.source import with_user_line
+from cotan._core.staging import function_name
 from cotan._core.trace import Tracer, eval_trace, state
 from cotan._core.tree import PyTreeDef, tree_structure
 from cotan._transforms import jit_arguments as arguments
@@ -36,6 +40,33 @@ class CompiledMemoryStats(NamedTuple):
     output_size_in_bytes: int
     alias_size_in_bytes: int
     temp_size_in_bytes: int
+
+
+class Placement(NamedTuple):
+    """Where a function is to run: a device, or a platform's name. A sharding commits its results there."""
+
+    target: Device | str = "cpu"
+    sharding: Any = None
+
+    @property
+    def backend(self) -> str:
+        return self.target if isinstance(self.target, str) else self.target._backend
+
+    @property
+    def device(self) -> Device:
+        return devices(self.target)[0] if isinstance(self.target, str) else self.target
+
+    def committed(self) -> Any:
+        """The sharding that keeps a call on its accelerator, or None for the CPU."""
+        return None if self.backend == "cpu" else self.sharding or SingleDeviceSharding(self.device)
+
+
+def placement_of(leaves: Sequence[Any]) -> Placement:
+    """Where a call with these arguments, which may be `ShapeDtypeStruct`s, would run."""
+    for x in leaves:
+        if type(x) is ShapeDtypeStruct and isinstance(x.sharding, SingleDeviceSharding):
+            return Placement(x.sharding._device, x.sharding)
+    return Placement(*choose_device(leaves))
 
 
 def _without_statics(signature: Any) -> PyTreeDef:
@@ -66,8 +97,10 @@ def _operations(block: list[steps.Step]) -> float:
 
 
 class _Stage:
-    def __init__(self, function: Callable[..., Any], signature: Any, staged: Any, donated: tuple[int, ...]) -> None:
-        self._parts = function, signature, staged, donated
+    def __init__(
+        self, function: Callable[..., Any], signature: Any, staged: Any, donated: tuple[int, ...], place: Placement
+    ) -> None:
+        self._parts, self._place = (function, signature, staged, donated), place
         self._function, self._staged, self.donate_argnums = function, staged, donated
         self.in_tree, self.out_tree, self._avals = _without_statics(signature), staged.out_tree, signature.avals
 
@@ -100,7 +133,8 @@ class _Planned(_Stage):
 
     @functools.cached_property
     def _lowering(self) -> Any:
-        return dispatch.lower(self._program, self._donated)
+        with host:
+            return dispatch.lower(self._program, self._donated)
 
     def cost_analysis(self) -> dict[str, float]:
         """The arithmetic operations of one call, and the bytes of the arrays that its steps read and write."""
@@ -114,14 +148,22 @@ class Compiled(_Planned):
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self._executable = dispatch.executable_for(self._program, self._donated)
+        self._executable: Any
+        if (device := self._place.device).client is None:
+            self._executable = dispatch.executable_for(self._program, self._donated)
+        else:
+            self._executable = routing.program_on(device, self._program, self._donated)
 
     def as_text(self) -> str:
-        """The kernels, their schedules and their buffers."""
+        """The kernels, their schedules and their buffers; or an accelerator's own account of the program."""
+        if hasattr(self._executable, "as_text"):
+            return self._executable.as_text()
         return listing.plan_text(self._lowering.plan)
 
     def memory_analysis(self) -> CompiledMemoryStats:
         """The memory that one call needs."""
+        if hasattr(self._executable, "memory_analysis"):
+            return CompiledMemoryStats(*self._executable.memory_analysis())
         inputs, outputs, details = self._program.in_avals, self._program.out_avals, self._executable.details
         aliased = sum(x.nbytes for x, reused in zip(outputs, details.reused) if reused is not None)
         return CompiledMemoryStats(
@@ -152,22 +194,43 @@ class Compiled(_Planned):
                 )
         jaxpr, captured, out_tree = self._staged
         if self._program is jaxpr and state.trace is eval_trace:
+            if (sharding := self._place.committed()) is not None:
+                return out_tree.unflatten(routing.execute(jaxpr, leaves, self._donated, "compiled", sharding))
             return out_tree.unflatten(dispatch.execute(jaxpr, leaves, self._donated))
         return out_tree.unflatten(jit_p.bind(*captured, *leaves, jaxpr=jaxpr, name="compiled"))
 
 
 class Lowered(_Planned):
-    """A function as the compiler's graph."""
+    """A function as the compiler's graph, or as StableHLO."""
+
+    _replicas: int | None = None
 
     def as_text(self, dialect: str | None = None, *, debug_info: bool = False) -> str:
-        """The simplified graph, or with `dialect="llvm"` the code that is made from it."""
+        """The simplified graph, or the program in the dialect "llvm" or "stablehlo", which is a PJRT device's own.
+
+        With `debug_info`, each operation of StableHLO names the line that it comes from.
+        """
+        if self._is_stablehlo(dialect):
+            from cotan._backends.xla.module import lower
+
+            name = function_name(self._function)
+            return lower(self._program, name, self._donated, replicas=self._replicas, located=debug_info).text
         if dialect == "llvm":
             return self._lowering.module.text()
         return listing.graph_text(self._lowering.nodes, self._lowering.graph)
 
+    def _is_stablehlo(self, dialect: str | None) -> bool:
+        return dialect == "stablehlo" or (dialect is None and self._place.backend not in ("cpu", "cuda"))
+
+    def compiler_ir(self, dialect: str | None = None) -> str:
+        """The StableHLO module. It is text, which MLIR's `Module.parse` takes."""
+        if dialect not in (None, "stablehlo"):
+            raise ValueError(with_user_line(f"compiler_ir has only the dialect 'stablehlo', but got {dialect!r}."))
+        return self.as_text("stablehlo")
+
     def compile(self, compiler_options: CompilerOptions | None = None) -> Compiled:
         """Make the machine code. Options for XLA are ignored."""
-        return Compiled(*self._parts)
+        return Compiled(*self._parts, self._place)
 
 
 class Traced(_Stage):
@@ -178,10 +241,15 @@ class Traced(_Stage):
         return self._staged.jaxpr
 
     def lower(self, *, lowering_platforms: tuple[str, ...] | None = None) -> Lowered:
-        """Translate the jaxpr to the compiler's graph."""
-        if lowering_platforms not in (None, ("cpu",)):
-            raise NotImplementedError(f"Programs are lowered only for the CPU, not for {lowering_platforms}.")
-        return Lowered(*self._parts)
+        """Translate the jaxpr for its arguments' device, or for a platform that need not be there until `compile`."""
+        return Lowered(*self._parts, self._place_on(lowering_platforms))
+
+    def _place_on(self, platforms: Sequence[str] | None) -> Placement:
+        if platforms is None:
+            return self._place
+        if isinstance(platforms, str) or len(platforms) != 1:
+            raise ValueError(with_user_line(f"lowering_platforms must be a tuple of one name, but got {platforms!r}."))
+        return self._place if platforms[0] == self._place.backend else Placement(platforms[0])
 
 
 @runtime_checkable

@@ -197,17 +197,18 @@ class PjitFunction:
     @api_boundary
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
         """The function traced for the types of these arguments, which may be `ShapeDtypeStruct`s."""
-        from cotan._transforms.ahead_of_time import Traced
+        from cotan._transforms.ahead_of_time import Traced, placement_of
 
         signature = _abstract_signature(self._fun, self._static, args, kwargs)
         staged = self._stage(signature)
         parts = self._fun, signature, staged, self._donated_leaves(signature, staged.jaxpr)
+        leaves = tree_flatten(arguments.split_static(self._static, args, kwargs)[0])[0]
         if hooks.meshes_exist:
             from cotan._transforms.mesh_stages import traced_on_mesh
 
-            leaves = tree_flatten(arguments.split_static(self._static, args, kwargs)[0])[0]
-            return traced_on_mesh(parts, leaves) or Traced(*parts)
-        return Traced(*parts)
+            if (on_mesh := traced_on_mesh(parts, leaves)) is not None:
+                return on_mesh
+        return Traced(*parts, placement_of(leaves))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """`trace(...).lower()`."""

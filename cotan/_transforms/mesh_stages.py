@@ -9,7 +9,7 @@ from cotan._core.trace import Tracer
 from cotan._parallel.dispatch import put_on_mesh
 from cotan._parallel.program import Program, meshes_of, program_for
 from cotan._transforms import jit_arguments as arguments
-from cotan._transforms.ahead_of_time import Compiled, CompilerOptions, Lowered, Traced
+from cotan._transforms.ahead_of_time import Compiled, CompilerOptions, Lowered, Placement, Traced
 from cotan.lax._state import takes_refs
 
 
@@ -42,16 +42,17 @@ class _OnMesh:
             f"// {program.grid.size} devices, each with {held[0]} bytes of arguments and {held[1]} bytes of results, "
             f"sending {program.traffic():.0f} bytes"
         ]
-        return "\n".join(lines + [f"// {line}" for line in program.collectives()]) + "\n"
+        # An axis may have any name, and a line break in one must not end the comment.
+        return "\n".join(lines + [f"// {' '.join(line.splitlines())}" for line in program.collectives()]) + "\n"
 
 
 class MeshCompiled(_OnMesh, Compiled):
     """A function compiled for a mesh, and for one set of types and shardings."""
 
-    def __init__(self, parts: Sequence[Any], partitioned: Program) -> None:
-        super(Compiled, self).__init__(*parts)
+    def __init__(self, parts: Sequence[Any], partitioned: Program, place: Placement) -> None:
+        super(Compiled, self).__init__(*parts, place)
         self._partition(partitioned)
-        self._executable = partitioned.executable()
+        self._executable = partitioned.executable() if place.backend == "cpu" else partitioned.on_accelerators()[0]
 
     @property
     def input_shardings(self) -> Any:
@@ -86,30 +87,34 @@ class MeshCompiled(_OnMesh, Compiled):
 class MeshLowered(_OnMesh, Lowered):
     """A function as the program that each device runs."""
 
-    def __init__(self, parts: Sequence[Any], given: Sequence[Any]) -> None:
-        super().__init__(*parts)
-        self._partition(program_for(self._staged.jaxpr, given))
+    def __init__(self, parts: Sequence[Any], given: Sequence[Any], place: Placement | None) -> None:
+        partitioned = program_for(parts[2].jaxpr, given)
+        super().__init__(*parts, place or Placement((partitioned.grid.devices or ["cpu"])[0]))
+        self._partition(partitioned)
+        self._replicas = partitioned.grid.size
 
     def as_text(self, dialect: str | None = None, *, debug_info: bool = False) -> str:
         """Every collective with its bytes, and then one device's program."""
+        if self._is_stablehlo(dialect):
+            return self._summary() + super().as_text(dialect, debug_info=debug_info)
         return super().as_text(dialect) if dialect == "llvm" else f"{self._summary()}{self._program}"
 
     def compile(self, compiler_options: CompilerOptions | None = None) -> MeshCompiled:
         """Make the machine code. Options for XLA are ignored."""
-        return MeshCompiled(self._parts, self._partitioned)
+        return MeshCompiled(self._parts, self._partitioned, self._place)
 
 
 class MeshTraced(Traced):
     """A function as a jaxpr, with the shardings of its arguments."""
 
     def __init__(self, parts: Sequence[Any], given: Sequence[Any]) -> None:
-        super().__init__(*parts)
+        super().__init__(*parts, Placement())
         self._given = given
 
     def lower(self, *, lowering_platforms: tuple[str, ...] | None = None) -> MeshLowered:
         """Partition the jaxpr."""
-        super().lower(lowering_platforms=lowering_platforms)  # for its checks
-        return MeshLowered(self._parts, self._given)
+        place = None if lowering_platforms is None else self._place_on(lowering_platforms)
+        return MeshLowered(self._parts, self._given, place)
 
 
 def traced_on_mesh(parts: Sequence[Any], leaves: Sequence[Any]) -> MeshTraced | None:

@@ -56,8 +56,8 @@ class Writer(Trace):
 
     staging = True
 
-    def __init__(self, hoists: bool, located: bool) -> None:
-        self.hoists, self.located = hoists, located
+    def __init__(self, hoists: bool, located: bool, calls_python: bool) -> None:
+        self.hoists, self.located, self.calls_python = hoists, located, calls_python
         self.lines: list[str] = []  # of the block being written
         self.preamble: list[str] = []
         self.hoisted: list[tuple[Value, ArrayImpl]] = []
@@ -180,7 +180,7 @@ class Writer(Trace):
         return [x.retyped(aval) for x, aval in zip(outputs, avals)]
 
     def _expanded(self, primitive: Primitive, operands: list[Value], params: Params, avals: list[ShapedArray]) -> Any:
-        expand = mlir.lowerings.get(primitive)
+        expand = getattr(primitive, "expand_on_accelerator", None) or mlir.lowerings.get(primitive)
         if any(aval.kind == "c" for aval in (*avals, *[x.aval for x in operands])):
             expand = getattr(primitive, "expand_complex", None) or expand
         if expand is None:

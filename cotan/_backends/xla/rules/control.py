@@ -109,6 +109,11 @@ def _cond(w: Writer, out: Any, index: Value, *args: Value, branches: Sequence[Cl
 def _host_call(
     w: Writer, out: Any, *args: Value, function: Callable[..., Any], call_effects: Any, **params: Any
 ) -> Any:
+    if not w.calls_python:
+        raise unsupported(
+            f"The primitive '{w.expanding[0] if w.expanding else 'host_call'}' calls Python, which a program on this "
+            "device cannot do. Return the values from the jitted function, and print or check them outside it."
+        )
     ordered = bool(call_effects)
     inputs, avals = [*args, *[w.value(w.order)] * ordered], out + [_ORDER] * ordered
 

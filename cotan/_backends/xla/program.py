@@ -1,0 +1,96 @@
+"""A jaxpr compiled for PJRT devices, with its constants on them and its way back into Python."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cotan._backends.platforms import Buffer
+from cotan._backends.xla import pjrt, syntax
+from cotan._backends.xla.module import Module
+from cotan._core.avals import ShapedArray
+from cotan._core.device_array import buffer_on
+from cotan._core.devices import Device, host
+from cotan._core.errors import JaxRuntimeError
+
+
+def to_tensor(value: np.ndarray, aval: ShapedArray) -> np.ndarray:
+    return np.zeros(aval.shape, bool) if aval.kind == "0" else value
+
+
+def from_tensor(value: np.ndarray, aval: ShapedArray) -> np.ndarray:
+    return np.zeros(aval.shape, aval.storage) if aval.kind == "0" else value
+
+
+def _tensor_types(avals: Sequence[ShapedArray]) -> tuple[pjrt.TensorType, ...]:
+    return tuple(pjrt.TensorType(x.shape, syntax.held_as(x)) for x in avals)
+
+
+def _guarded(callback: Any, errors: list[BaseException], may_stop: bool, *values: np.ndarray) -> tuple[Any, ...]:
+    """Run a callback, and keep its exception for the caller. One replica may not stop: the others would wait for it."""
+    function, inputs, outputs = callback
+    if not errors:
+        try:
+            with host:
+                results = function(*map(from_tensor, values, inputs))
+            return tuple(np.asarray(to_tensor(x, aval), order="C") for x, aval in zip(results, outputs))
+        except BaseException as error:
+            errors.append(error)
+    if may_stop:
+        raise RuntimeError("A callback failed.")
+    return tuple(np.zeros(*x[:2]) for x in _tensor_types(outputs))
+
+
+# Many jaxprs give one text, such as those of an eager loop that is run again.
+_shared_executable: Callable[..., pjrt.Executable] = functools.lru_cache(256)(pjrt.Executable)
+
+
+class Program:
+    """Call it with a buffer for each input if it is for one device, and otherwise call `run`."""
+
+    def __init__(self, module: Module, devices: Sequence[Device], handles: tuple[Any, ...]) -> None:
+        self._constants = [[buffer_on(x, device) for x in module.constants] for device in devices]
+        self._types, self._errors = _tensor_types(module.inputs), list[BaseException]()
+        callbacks = tuple(functools.partial(_guarded, x, self._errors, len(devices) == 1) for x in module.callbacks)
+        compile = pjrt.Executable if callbacks else _shared_executable
+        self._executable = compile(module.text, handles, _tensor_types(module.outputs), callbacks)
+        self._calling_back = threading.RLock() if callbacks else None
+
+    def __call__(self, buffers: list[Buffer]) -> Sequence[Buffer]:
+        return self.run([buffers])[0]
+
+    def run(self, buffers: Sequence[list[Buffer]]) -> Sequence[Sequence[Buffer]]:
+        inputs = [given + constants for given, constants in zip(buffers, self._constants)]
+        if self._calling_back is None:
+            return self._executable(inputs, self._types)
+        # As on the CPU, a program that calls Python has finished, or raised, by the time that it returns.
+        with self._calling_back, self._raising_what_callbacks_raised(), pjrt.explained():
+            results = self._executable(inputs, self._types)
+            for outputs in results:
+                for buffer in outputs:
+                    buffer.block_until_ready()
+        return [outputs[:-1] for outputs in results]
+
+    @contextlib.contextmanager
+    def _raising_what_callbacks_raised(self) -> Any:
+        try:
+            yield
+        except JaxRuntimeError:
+            if not self._errors:
+                raise
+        if self._errors:
+            error = self._errors[0]
+            self._errors.clear()
+            raise error
+
+    def as_text(self) -> str:
+        """The program as XLA has optimised it."""
+        return self._executable.loaded.get_hlo_text()
+
+    def memory_analysis(self) -> tuple[int, ...]:
+        """The bytes of the arguments, the results, the results that reuse arguments, and the temporaries."""
+        stats = self._executable.loaded.get_compiled_memory_stats()
+        return tuple(getattr(stats, f"{part}_size_in_bytes") for part in ("argument", "output", "alias", "temp"))
