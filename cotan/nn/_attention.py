@@ -1,4 +1,4 @@
-"""Scaled dot-product attention: its arguments, and the plain formula that short sequences use."""
+"""Scaled dot-product attention: its arguments, and the choice between tiles and, if short, the plain formula."""
 
 import functools
 import math
@@ -10,10 +10,12 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.source import with_user_line
+from cotan._core.tree import tree_map
 from cotan._core.typing import ArrayLike, DType, Shape
 from cotan.lax._call import composite
+from cotan.nn._scores import Band, Operands, Style, capped, dropout_factors, visible
 from cotan.nn._softmax import logsumexp, softmax
-from cotan.nn._tiled_attention import TILE, Band, Operands, tiled_attention, visible
+from cotan.nn._tiled_attention import tiled_attention
 
 
 def _hidden_score(dtype: DType) -> float:
@@ -21,22 +23,26 @@ def _hidden_score(dtype: DType) -> float:
     return -0.7 * float(dtypes.finfo(dtype).max)
 
 
-def _plain_attention(x: Operands, band: Band, with_residual: bool) -> tuple[Array, Any]:
+def _plain_attention(x: Operands, style: Style, with_residual: bool) -> tuple[Array, Any]:
     heads = ((0, 1), (0, 1))
     scores = lax.dot_general(x.query, lax.squeeze(x.key, (2,)), (((4,), (3,)), heads))
-    if x.bias is not None:
-        scores = scores + x.bias
+    scores, _ = capped(scores if x.bias is None else scores + x.bias, style.cap)
     rows = lax.broadcasted_iota(dtypes.int32, (1, 1, 1, scores.shape[3], 1), 3)
     columns = lax.broadcasted_iota(dtypes.int32, (1, 1, 1, 1, scores.shape[4]), 4)
-    if (seen := visible(rows, columns, band, x.mask, x.length)) is not None:
+    together = None if x.query_segments is None else x.query_segments == x.key_segments.mT
+    if (seen := visible(rows, columns, style.band, x.length, x.mask, together)) is not None:
         scores = jnp.where(seen, scores, _hidden_score(scores.dtype))
-    out = lax.dot_general(softmax(scores), lax.squeeze(x.value, (2,)), (((4,), (2,)), heads))
+    weights = softmax(scores)
+    if x.seed is not None:
+        weights = weights * dropout_factors(rows, columns, x.seed, style.dropout)
+    out = lax.dot_general(weights, lax.squeeze(x.value, (2,)), (((4,), (2,)), heads))
     return out, logsumexp(scores, -1, keepdims=True) if with_residual else None
 
 
-def _long_attention(x: Operands, band: Band) -> tuple[Array, Any]:
-    weighted, total, largest = tiled_attention(x, band)
-    if x.bias is None and x.mask is None and x.length is None and band.before is None and (band.after or 0) >= 0:
+def _long_attention(x: Operands, style: Style) -> tuple[Array, Any]:
+    weighted, total, largest = tiled_attention(x, style)
+    hiding = x.bias, x.mask, x.length, x.query_segments, x.blocks, style.band.before
+    if all(part is None for part in hiding) and (style.band.after or 0) >= 0:
         return weighted * (1 / total), largest + lax.log(total)
     blind = total == 0
     total = jnp.where(blind, 1, total)
@@ -44,45 +50,35 @@ def _long_attention(x: Operands, band: Band) -> tuple[Array, Any]:
     return out, jnp.where(blind, _hidden_score(total.dtype), largest + lax.log(total))
 
 
+def _is_long(x: Operands, style: Style) -> bool:
+    sizes = (*x.query.shape, *x.key.shape, *x.value.shape)
+    if not all(type(size) is int and size for size in sizes):  # empty, or symbolic
+        return False
+    return x.blocks is not None or min(x.query.shape[-2], x.key.shape[-2]) > min(style.tile)
+
+
 @functools.partial(composite, compile_from=1 << 15)
 def _attention(
-    query: Array,
-    key: Array,
-    value: Array,
-    bias: Array | None,
-    mask: Array | None,
-    scale: ArrayLike,
-    query_lengths: Array | None,
-    key_lengths: Array | None,
-    *,
-    band: Band,
-    with_residual: bool,
+    scale: ArrayLike, query_lengths: Array | None, *fields: Any, style: Style, heads_first: bool, with_residual: bool
 ) -> tuple[Array, Array | None]:
-    (batch, queries, heads, _), (_, keys, key_heads, _) = query.shape, key.shape
-    dtype = query.dtype
+    def swapped(array: Array) -> Array:
+        return array if heads_first else jnp.swapaxes(array, 1, 2)
+
+    x = Operands(*map(swapped, fields[:3]), *fields[3:])
+    (batch, heads, queries, _), key_heads, dtype = x.query.shape, x.key.shape[1], x.query.dtype
     working = dtypes.float64 if dtype == dtypes.float64 else dtypes.float32
 
-    def grouped(x: Array) -> Array:
+    def grouped(array: Array) -> Array:
         """Split the head axis into the key's head and the place in the group of query heads that share it."""
-        outer = key_heads if x.shape[1] > 1 else 1
-        return lax.reshape(x, (x.shape[0], outer, x.shape[1] // outer, *x.shape[2:]))
+        outer = 1 if array.shape[1] == 1 else key_heads
+        return lax.reshape(array, (array.shape[0], outer, array.shape[1] // outer, *array.shape[2:]))
 
-    def ungrouped(x: Array) -> Array:
-        return jnp.swapaxes(lax.reshape(x, (batch, heads, *x.shape[3:])), 1, 2).astype(dtype)
+    def ungrouped(array: Array) -> Array:
+        return swapped(lax.reshape(array, (batch, heads, *array.shape[3:]))).astype(dtype)
 
-    query, key, value = (grouped(jnp.swapaxes(x, 1, 2).astype(working)) for x in (query, key, value))
-    operands = Operands(
-        query * jnp.asarray(scale, working),
-        key,
-        value,
-        None if bias is None else grouped(bias).astype(working),
-        None if mask is None else grouped(mask),
-        None if key_lengths is None else lax.reshape(key_lengths, (batch, 1, 1, 1, 1)),
-    )
-    if min(queries, keys) > TILE and query.size:
-        out, residual = _long_attention(operands, band)
-    else:
-        out, residual = _plain_attention(operands, band, with_residual)
+    query, key, value, bias = tree_map(lambda array: array.astype(working), x[:4])
+    x = tree_map(grouped, Operands(query * jnp.asarray(scale, working), key, value, bias, *x[4:]))
+    out, residual = _long_attention(x, style) if _is_long(x, style) else _plain_attention(x, style, with_residual)
     if query_lengths is not None:
         real = lax.broadcasted_iota(dtypes.int32, (1, 1, 1, queries, 1), 3) < query_lengths.reshape(batch, 1, 1, 1, 1)
         out = jnp.where(real, out, 0)
@@ -91,7 +87,17 @@ def _attention(
     return ungrouped(out), lax.stop_gradient(ungrouped(residual)[..., 0]) if with_residual else None
 
 
-def _argument(name: str, x: ArrayLike | None, sizes: Shape, dtype: DType = None, broadcasts: bool = False) -> Any:
+def attend(x: Operands, scale: ArrayLike, style: Style, *, heads_first: bool) -> Array:
+    """Attention on checked operands, each (batch, heads, rows, columns).
+
+    Without `heads_first`, the query, key, value and result have their rows before their heads.
+    """
+    return _attention(scale, None, *x, style=style, heads_first=heads_first, with_residual=False)[0]
+
+
+def checked_argument(
+    name: str, x: ArrayLike | None, sizes: Shape, dtype: DType = None, broadcasts: bool = False
+) -> Any:
     """An optional argument as an array of the rank of `sizes`, after checking it. A size of -1 is free."""
     if x is None:
         return None
@@ -138,22 +144,24 @@ def dot_product_attention(
     if implementation not in (None, "xla"):
         raise ValueError(with_user_line(f"Unsupported implementation option: {implementation!r}. Pass None."))
     shape = jnp.shape(query)
-    key = _argument("key", key, (-1,) * 4)
+    key = checked_argument("key", key, (-1,) * 4)
     batch, keys, key_heads, width = key.shape
-    query = _argument("query", query, (batch, -1, -1, width), key.dtype)
+    query = checked_argument("query", query, (batch, -1, -1, width), key.dtype)
     _, queries, heads, _ = query.shape
     if not key_heads or heads % key_heads:
         raise ValueError(with_user_line(f"The {heads} query heads must be a multiple of the {key_heads} key heads."))
+    lengths = checked_argument("key_value_seq_lengths", key_value_seq_lengths, (batch,), dtypes.int32)
     out, residual = _attention(
+        1 / math.sqrt(max(width, 1)) if scale is None else scale,
+        checked_argument("query_seq_lengths", query_seq_lengths, (batch,), dtypes.int32),
         query,
         key,
-        _argument("value", value, key.shape, key.dtype),
-        _argument("bias", bias, (batch, heads, queries, keys), broadcasts=True),
-        _argument("mask", mask, (batch, heads, queries, keys), dtypes.bool_, broadcasts=True),
-        1 / math.sqrt(max(width, 1)) if scale is None else scale,
-        _argument("query_seq_lengths", query_seq_lengths, (batch,), dtypes.int32),
-        _argument("key_value_seq_lengths", key_value_seq_lengths, (batch,), dtypes.int32),
-        band=_band(is_causal, local_window_size),
+        checked_argument("value", value, key.shape, key.dtype),
+        checked_argument("bias", bias, (batch, heads, queries, keys), broadcasts=True),
+        checked_argument("mask", mask, (batch, heads, queries, keys), dtypes.bool_, broadcasts=True),
+        None if lengths is None else lax.reshape(lengths, (batch, 1, 1, 1)),
+        style=Style(_band(is_causal, local_window_size)),
+        heads_first=False,
         with_residual=bool(return_residual),
     )
     out = lax.reshape(out, shape)

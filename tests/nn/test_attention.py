@@ -79,7 +79,7 @@ def test_tiles_under_vmap_equal_the_plain_formula(monkeypatch):
 
     inside = cotan.vmap(cotan.grad(attend, (0, 1)), (None, 1, 0))(q, many, lengths)
     outside = cotan.grad(lambda q: cotan.vmap(attend, (None, 1, 0))(q, many, lengths).sum())(q)
-    monkeypatch.setattr(_attention, "TILE", 1000)
+    monkeypatch.setattr(_attention, "_is_long", lambda *args: False)
     monkeypatch.setattr(_attention, "_attention", _attention._attention.__wrapped__)
     expected = [
         np.stack(parts) for parts in zip(*(cotan.grad(attend, (0, 1))(q, many[:, i], lengths[i]) for i in range(3)))
