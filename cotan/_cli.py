@@ -2,11 +2,18 @@
 
 import argparse
 import io
+import os
+import shutil
+import subprocess
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import cotan
 from cotan import demo
+from cotan._core.files import write_file
 
 LONGEST_TEXT = 1 << 24  # bytes that the demo reads, which is more than it gets through in ten minutes
 MOST_STEPS = 10**8
@@ -36,16 +43,67 @@ def _read_text(path: str) -> bytes:
     return data[:LONGEST_TEXT]
 
 
+def _demo(options: argparse.Namespace) -> None:
+    demo.run(demo.python_manual() if options.file is None else _read_text(options.file), options.steps)
+
+
+def _build(options: argparse.Namespace) -> None:
+    settings = {name: getattr(options, name) for name in ("name", "cpu", "threads", "linker")}
+    with warnings.catch_warnings(record=True) as notes:
+        files = cotan.program.build(options.file, options.output, **settings)
+    print(*filter(None, files), sep="\n")
+    for note in notes:
+        print(f"cotan build: {note.message}", file=sys.stderr)
+
+
+def _picture(graph: str, form: str) -> bytes:
+    if form in ("dot", "gv"):
+        return graph.encode()
+    if shutil.which("dot") is None:
+        raise RuntimeError("drawing needs Graphviz's `dot`. Install Graphviz, or write a .dot file instead.")
+    done = subprocess.run(["dot", f"-T{form}"], input=graph.encode(), capture_output=True)
+    if done.returncode:
+        raise RuntimeError(f"Graphviz could not draw it: {done.stderr.decode(errors='replace').strip()}")
+    return done.stdout
+
+
+def _show(options: argparse.Namespace) -> None:
+    program = cotan.program
+    if options.output is not None:
+        write_file(options.output, _picture(program.to_dot(options.file), Path(options.output).suffix[1:] or "dot"))
+    elif options.dot:
+        print(program.to_dot(options.file), end="")
+    else:
+        print(program.show(options.file, options.backend, program.CompileOptions(options.cpu)))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cotan", description="JAX's programming model on its own compiler.")
     parser.add_argument("--version", action="version", version=f"cotan {cotan.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, run: Callable[..., None], about: str, epilog: str | None = None) -> Callable[..., Any]:
+        command = commands.add_parser(name, help=about, description=about, epilog=epilog)
+        command.set_defaults(run=run)
+        return command.add_argument
+
     about = "Train a small GPT on the bytes of a text, then sample from it."
-    command = commands.add_parser("demo", help=about, description=about, epilog=f"The code is in {demo.__file__}.")
-    command.add_argument("file", metavar="FILE", nargs="?", help="the text (default: Python's own help topics)")
-    command.add_argument(
-        "--steps", metavar="N", type=_step_count, default=demo.STEPS, help="training steps (default: %(default)s)"
-    )
+    option = add("demo", _demo, about, f"The code is in {demo.__file__}.")
+    option("file", metavar="FILE", nargs="?", help="the text (default: Python's own help topics)")
+    option("--steps", metavar="N", type=_step_count, default=demo.STEPS, help="training steps (default: %(default)s)")
+
+    build = add("build", _build, "Write a stored program as an object file, a shared library and a C header.")
+    show = add("show", _show, "Print a stored program's signature, operations and kernels, or draw it.")
+    for option in build, show:
+        option("file", metavar="FILE", help="what cotan.program.dumps or cotan.export wrote")
+        option("--cpu", default="host", help="the processor, such as x86-64-v3 or neoverse-n1 (default: this one)")
+    build("-o", "--output", metavar="DIR", default=".", help="where to write the files (default: here)")
+    build("--name", help="the stem of the files and of the C names (default: that of FILE)")
+    build("--threads", metavar="N", type=int, help="the most that a call uses by default (default: this machine's)")
+    build("--linker", metavar="COMMAND", help="a C compiler to link with (default: $CC, cc, or ARCH-linux-gnu-gcc)")
+    show("--backend", choices=("cpu", "cuda"), default="cpu", help="whose kernels to list (default: %(default)s)")
+    show("--dot", action="store_true", help="print a Graphviz graph instead")
+    show("-o", "--output", metavar="PICTURE", help="write that graph to a file, such as model.svg or model.dot")
     return parser
 
 
@@ -54,6 +112,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A sample may hold letters that the terminal's encoding lacks.
     try:
-        demo.run(demo.python_manual() if options.file is None else _read_text(options.file), options.steps)
+        options.run(options)
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # whoever reads, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (OSError, ValueError, TypeError, RuntimeError, MemoryError) as error:
+        if options.run is _demo:
+            raise
+        # The line that ran the command is no help in finding the fault.
+        sys.exit(f"cotan {options.command}: {options.file}: " + str(error).partition("\nAt ")[0])

@@ -66,7 +66,7 @@ class Origins:
         scopes, source = [], None
         for eqn, jaxpr in reversed(chain):
             if eqn.source_info is not None:
-                scopes.append(str(eqn.source_info.name_stack))
+                scopes.append(str(eqn.source_info.name_stack or ""))
                 if source is None or self._has_lines(jaxpr):
                     source = eqn.source_info
             if next(jaxprs_in_params(eqn.params), None) is None:

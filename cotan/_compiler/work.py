@@ -2,20 +2,28 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cotan._compiler import elements, steps
+from cotan._compiler import elements, sizes, steps
 from cotan._compiler.kernel import Kernel, cost_of
 from cotan._compiler.steps import Buffer, Step
 
 
 class Work(NamedTuple):
-    """If it is not `exact`, it counts one pass of a `while` loop, a branch's longest arm, and no library's arithmetic."""
+    """If not `exact`, it counts one pass of a `while` loop, a branch's longest arm, and no library's arithmetic."""
 
     operations: Any = 0
     nbytes: Any = 0
     exact: bool = True
+
+    def at(self, values: Mapping[str, int]) -> "Work":
+        """The work for one value of each symbolic variable."""
+        if sizes.are_known(*self):
+            return self
+        from cotan._core.symbolic import evaluate
+
+        return Work(*(evaluate(getattr(x, "dim", x), values) for x in self[:2]), self.exact)
 
 
 def operations_per_point(kernel: Kernel) -> int:
@@ -34,8 +42,8 @@ def _kernel_work(calls: Sequence[steps.Call]) -> Work:
         accesses = [(op.attr[0], False) for op in call.kernel.ops if op.name == "load"]
         for slot, is_write in accesses + [(write.slot, True) for write in call.kernel.writes]:
             touched[call.buffers[slot], is_write] += points
-    sizes = [min(count, x.size) * elements.BYTES[x.dtype] for (x, _), count in touched.items() if x.place != "tile"]
-    return Work(operations, sum(sizes))
+    moved = [(x.dtype, sizes.smaller(count, x.size)) for (x, _), count in touched.items() if x.place != "tile"]
+    return Work(operations, sum(count * elements.BYTES[dtype] for dtype, count in moved))
 
 
 def _step_work(step: Step) -> Work:
@@ -44,7 +52,7 @@ def _step_work(step: Step) -> Work:
     if isinstance(step, steps.Multiply):
         batches, rows, columns, terms = step.product.sizes
         counts = zip(step.buffers, (rows * columns, rows * terms, terms * columns))
-        nbytes = sum(min(x.nbytes, batches * count * elements.BYTES[step.product.dtype]) for x, count in counts)
+        nbytes = sum(sizes.smaller(x.nbytes, batches * n * elements.BYTES[step.product.dtype]) for x, n in counts)
         return Work(2 * batches * rows * columns * terms * (1 + step.product.paired), nbytes)
     if isinstance(step, steps.Loop):
         each, passes = work_of(step.body), 1 if step.length is None else step.length

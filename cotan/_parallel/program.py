@@ -10,7 +10,7 @@ import numpy as np
 
 from cotan._backends import dispatch, routing
 from cotan._backends.cpu.target import thread_count
-from cotan._core import config, dtypes
+from cotan._core import config, dtypes, events
 from cotan._core.array import ArrayImpl, to_array
 from cotan._core.avals import ShapedArray
 from cotan._core.config import settings
@@ -171,11 +171,12 @@ class Program:
         return config.num_threads(max(1, thread_count() - local + 1))
 
     def executable(self) -> Any:
-        if settings.key not in self._executables:
+        key = settings.key, events.recorder is not None
+        if key not in self._executables:
             with self.threads(), host:
                 executable = dispatch.executable_for(self.local)
-            self._executables[settings.key] = executable
-        return self._executables[settings.key]
+            self._executables[key] = executable
+        return self._executables[key]
 
     def _interpret(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [to_array(x)._numpy() for x in self.local(*map(ArrayImpl, self.local.in_avals, inputs))]
@@ -189,12 +190,13 @@ class Program:
         platform = devices[0].client
         if any(device.client is not platform for device in devices):
             raise ValueError(with_user_line(f"A mesh needs devices of one kind, but this one has {list(devices)}."))
-        if settings.key not in self._executables:
+        key = settings.key, events.recorder is not None
+        if key not in self._executables:
             aval = self.local.in_avals[0]
             positions = [platform.put(np.array(n, np.int32), aval, device) for n, device in enumerate(devices)]
             program = routing.compiled(self.local, platform.compile_together, devices)
-            self._executables[settings.key] = program, positions
-        program, positions = self._executables[settings.key]
+            self._executables[key] = program, positions
+        program, positions = self._executables[key]
         inputs = [[first, *[block[device].buffer() for block in blocks]] for first, device in zip(positions, devices)]
         return [
             [DeviceArray(aval, buffer, device) for aval, buffer in zip(self.local.out_avals, buffers)]

@@ -39,15 +39,25 @@ class Compiled:
         self.name, self.parts = name, parts
 
 
+class Callee(NamedTuple):
+    """A compiled function, and the values of its symbolic sizes."""
+
+    compiled: Compiled
+    sizes: tuple[tuple[str, int], ...]
+
+    def parts(self) -> list[Part]:
+        return [part._replace(work=part.work.at(dict(self.sizes))) for part in self.compiled.parts]
+
+
 class Recorder:
     """`totals` has the time and count of each part of each function, and `kernels` the spans of those parts."""
 
     def __init__(self) -> None:
         self.start = self.end = now()
         self.spans: list[Span] = []
-        self.kernels: list[tuple[Compiled, int, np.ndarray]] = []
-        self.totals: dict[Compiled, np.ndarray] = {}
-        self.times: Counter[str] = Counter()  # by category, of the spans that no other of their kind encloses
+        self.kernels: list[tuple[Callee, int, np.ndarray]] = []
+        self.totals: dict[Callee, np.ndarray] = {}
+        self.times: Counter[str] = Counter()  # by category
         self.threads: dict[int, str] = {}
         self.span_count = 0
         self._lock = threading.RLock()
@@ -56,17 +66,20 @@ class Recorder:
         thread = threading.current_thread()
         with self._lock:
             self.span_count += 1
-            if self.span_count <= MOST_SPANS:
+            if self.span_count <= MOST_SPANS and events.recorder is self:
                 self.threads[thread.native_id or 0] = thread.name
                 self.spans.append(Span(category, name, start, end, thread.native_id or 0, details or {}))
 
     def add_call(self, compiled: Compiled, timings: Timings) -> None:
+        callee = Callee(compiled, timings.sizes)
         with self._lock:
-            self.add("call", compiled.name, timings.start, timings.end, {"source": user_source()})
-            self.totals[compiled] = self.totals.get(compiled, 0) + timings.totals
+            if events.recorder is not self:  # another thread has stopped the trace, and is reading it
+                return
+            self.add("call", compiled.name, timings.start, timings.end, dict(timings.sizes, source=user_source()))
+            self.totals[callee] = self.totals.get(callee, 0) + timings.totals
             self.span_count += len(timings.spans)
             if self.span_count <= MOST_SPANS:
-                self.kernels.append((compiled, threading.get_native_id(), timings.spans))
+                self.kernels.append((callee, threading.get_native_id(), timings.spans))
 
     def timed_trace(self, function: Callable[..., Any], debug: Any) -> Callable[..., Any]:
         """`function`, which is about to be traced."""
@@ -122,6 +135,6 @@ def start_recording() -> Recorder:
 
 
 def stop_recording(recorder: Recorder) -> None:
-    with _lock:
+    with _lock, recorder._lock:
         Primitive.run = _run_eagerly  # type: ignore[method-assign]
         events.recorder, recorder.end = None, now()

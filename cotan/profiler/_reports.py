@@ -6,14 +6,17 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from cotan._backends.cpu.timing import Part
-from cotan.profiler._recorder import MOST_SPANS, Recorder
+from cotan._core.tables import table
+from cotan.profiler._recorder import MOST_SPANS, Compiled, Recorder
 
 _CATEGORIES = {"trace": "Tracing", "compile": "compiling", "eager": "eager operations"}
 
 
 def _label(part: Part) -> str:
-    return part.description.name if part.kind in ("kernel", "product") else f"{part.kind}: {part.description.name}"
+    return part.description.name if part.kind == "kernel" else f"{part.kind}: {part.description.name}"
 
 
 def _kernel_event(function: str, part: Part) -> dict[str, Any]:
@@ -43,10 +46,10 @@ def _events(recorder: Recorder) -> Iterator[dict[str, Any]]:
     for span in recorder.spans:
         details = {key: str(value) for key, value in span.details.items() if value is not None}
         yield {"cat": span.category, "name": span.name, "args": details} | timing(span.thread, span.start, span.end)
-    kinds = {compiled: [_kernel_event(compiled.name, part) for part in compiled.parts] for compiled in recorder.totals}
-    for compiled, thread, spans in recorder.kernels:
+    kinds = {x: [_kernel_event(x.compiled.name, part) for part in x.parts()] for x in recorder.totals}
+    for callee, thread, spans in recorder.kernels:
         for mark, start, end in spans.tolist():
-            yield kinds[compiled][mark - 1] | timing(thread, start, end)
+            yield kinds[callee][mark - 1] | timing(thread, start, end)
 
 
 def trace_file(recorder: Recorder) -> bytes:
@@ -54,31 +57,23 @@ def trace_file(recorder: Recorder) -> bytes:
     return gzip.compress(text.encode(), compresslevel=3)
 
 
-def _one_line(text: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def summary_text(recorder: Recorder) -> str:
-    ran = [
-        (time, count, compiled.name, part)
-        for compiled, totals in recorder.totals.items()
-        for part, (time, count) in zip(compiled.parts, totals.tolist())
-        if count
-    ]
-    whole = sum(row[0] for row in ran)
-    rows = [("ms", "share", "runs", "GB/s", "GFLOP/s", "function", "kernel", "scope", "source")]
-    for time, count, function, part in sorted(ran, key=lambda row: -row[0]):
-        (_, scopes, lines), (operations, nbytes, exact) = part.description, part.work
-        rates = [f"{amount * count / time:.1f}" if exact and time else "-" for amount in (nbytes, operations)]
-        texts = function, _label(part), (*scopes, "-")[0], os.path.basename((*lines, "-")[0])
-        rows.append((f"{time / 1e6:.3f}", f"{time / max(whole, 1):.1%}", str(count), *rates, *map(_one_line, texts)))  # type: ignore[arg-type]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    table = [
-        "  ".join(cell.rjust(width) if n < 5 else cell.ljust(width) for n, (cell, width) in enumerate(zip(row, widths)))
-        for row in rows
-    ]
+    ran: dict[tuple[Compiled, int], Any] = {}  # the time, runs, bytes and operations of each part, over all sizes
+    for callee, totals in recorder.totals.items():
+        for number, (part, (time, runs)) in enumerate(zip(callee.parts(), totals.tolist())):
+            if runs:
+                figures = np.array([time, runs, runs * part.work.nbytes, runs * part.work.operations], float)
+                ran[callee.compiled, number] = ran.get((callee.compiled, number), 0) + figures
+    whole = sum(figures[0] for figures in ran.values())
+    rows = [["ms", "share", "runs", "GB/s", "GFLOP/s", "function", "kernel", "scope", "source"]]
+    for (compiled, number), (time, runs, *amounts) in sorted(ran.items(), key=lambda row: -row[1][0]):
+        part = compiled.parts[number]
+        rates = [f"{amount / time:.1f}" if part.work.exact and time else "-" for amount in amounts]
+        scope, line = (texts[0] if texts else "-" for texts in part.description[1:])
+        names = compiled.name, _label(part), scope, os.path.basename(line)
+        rows.append([f"{time / 1e6:.3f}", f"{time / max(whole, 1):.1%}", f"{runs:.0f}", *rates, *names])
     others = ", ".join(f"{label} {recorder.times[category] / 1e6:.1f} ms" for category, label in _CATEGORIES.items())
     lines = [f"{others}, kernels {whole / 1e6:.1f} ms, of {(recorder.end - recorder.start) / 1e6:.1f} ms in all."]
     if recorder.span_count > MOST_SPANS:
         lines.append(f"The trace has only its first {MOST_SPANS:,} spans. This table counts them all.")
-    return "\n".join([*lines, *map(str.rstrip, table if ran else ["No compiled code ran."])]) + "\n"
+    return "\n".join([*lines, table(rows, 5) if ran else "No compiled code ran."]) + "\n"

@@ -15,7 +15,16 @@ f16, f32, f64 = _dtypes.float16, _dtypes.float32, _dtypes.float64
 i32, i64, u32 = _dtypes.int32, _dtypes.int64, _dtypes.uint32
 
 # The names that load on first use, under the module that defines them.
-_LAZY: dict[str, str] = {}
+_LAZY = {
+    "_cache": "CacheUpdate CompilerCache WorkLimitError",
+    "_options": "CompileOptions",
+    "_running": "CpuExecutor run_cpu",
+    "_session": "Descriptor Handle Session SessionError Status",
+    "_shipping": "Built build",
+    "_showing": "show to_dot",
+    "_stages": "Artifact Compiled Lowered Prepared compile emit lower prepare",
+    "_summaries": "ArtifactKernel BufferPlan BufferSlot LaunchGeometry PreparedKernel Schedule",
+}
 _HOMES = {name: f"cotan.program.{module}" for module, names in _LAZY.items() for name in names.split()}
 
 __getattr__ = _lazy_attributes(__name__, ["random"], _HOMES)

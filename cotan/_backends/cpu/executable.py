@@ -105,13 +105,15 @@ class Lowering:
         shared = [known[name, self.target] for name in module.helpers]
         return details._asdict(), shared + objects[len(new) :]
 
-    def _link(self, details: Details, objects: list[bytes]) -> Any:
+    def _link(self, details: Details, objects: list[bytes], given: Any = (), wanted: Sequence[str] = ()) -> Any:
+        """`given` has the addresses of functions that the code calls, and `wanted` names more of its own to look up."""
         imports = {f"foreign{n}": Foreign(*function).address() for n, function in enumerate(details.foreign)}
+        imports.update(given)
         for name, code in zip(details.helpers, objects):
             if (name, self.target) not in _linked_helpers:
                 _linked_helpers[name, self.target] = linker.link([code], self.target, {}, [name])
             imports[name] = _linked_helpers[name, self.target][name]
-        exports = ["entry", "measure"] if self.graph.variables else ["entry"]
+        exports = ["entry", *wanted, *["measure"] * bool(self.graph.variables)]
         return linker.link(objects[len(details.helpers) :], self.target, runtime().symbols | imports, exports)
 
     def load(self) -> tuple[Details, Any]:
@@ -207,9 +209,12 @@ class Executable:
             allocator.empty(aval.shape, aval.storage, aval.nbytes) if reused is None else _recast(inputs[reused], aval)
             for aval, reused in zip(self.out_avals, self.details.reused)
         ]
+        self.run(inputs, outputs)
+        return outputs
+
+    def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         arena = [allocator.pooled((self.arena,), _BYTE, self.arena)] if self.arena else []
         self.native(self.descriptor, self.callbacks, *inputs, *self.constants, *outputs, *arena)
-        return outputs
 
 
 def _recast(array: np.ndarray, aval: Any) -> np.ndarray:

@@ -26,8 +26,8 @@ _library_numbers = itertools.count()
 @functools.cache
 def _machine(target: Target, level: int, thread: int = 0) -> Any:
     """LLVM's description of the target. Each thread that compiles needs its own."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=level, reloc="pic", codemodel="small"
     )

@@ -101,6 +101,9 @@ class ModuleWriter:
             f"call void @{name}({', '.join([*(f'ptr {x}' for x in (*pointers, *shared)), *(f'i64 {row}' for row in rows)])})"
         )
 
+    def task(self, step: Step, write: Callable[[], Function]) -> str:
+        return self.function("task", _TASK, write())
+
     def tiles_task(self, f: Function, step: steps.Tiles, pointers: dict[Buffer, str]) -> None:
         f.is_hot = False
         for buffer, partials in step.partials.items():
@@ -180,10 +183,15 @@ class _Driver:
 
     def _run_tasks(self, step: Step, tasks: int, buffers: Sequence[Buffer], emit: Callable[..., None]) -> None:
         """Make a task function with `emit(function, pointers)`, and run it for each task."""
-        f, body, plan = self.f, Function(self.module.variables), self.module.plan
-        _find_sizes(body, "%arguments", len(buffers))
-        emit(body, {x: body(f"load ptr, ptr {body.offset('%arguments', n, 'ptr')}") for n, x in enumerate(buffers)})
-        name, arguments = self.module.function("task", _TASK, body), self._pointer_list(buffers)
+
+        def write() -> Function:
+            body = Function(self.module.variables)
+            _find_sizes(body, "%arguments", len(buffers))
+            emit(body, {x: body(f"load ptr, ptr {body.offset('%arguments', n, 'ptr')}") for n, x in enumerate(buffers)})
+            return body
+
+        f, plan = self.f, self.module.plan
+        name, arguments = self.module.task(step, write), self._pointer_list(buffers)
         scratch = f.offset(self.arena, plan.arena if step.parallel else step.scratch_offset)
         if tasks == 1:
             f.do(f"call void @{name}(ptr {arguments}, i64 0, ptr {scratch})")

@@ -79,6 +79,7 @@ class Timings(NamedTuple):
 
     start: int
     end: int
+    sizes: tuple[tuple[str, int], ...]  # the value of each symbolic variable
     totals: np.ndarray  # for each part, its time and how often it ran
     spans: np.ndarray  # rows of a part's mark, its start and its end
 
@@ -90,7 +91,8 @@ class TimedExecutable(Executable):
         super().__init__(lowering)
         self.details = self.details._replace(bounded=False)  # so that it does not run behind its caller
         marks, native = len(lowering.parts) + 1, self.native
-        capacity = max(marks, _MOST_SPANS * lowering.repeats)
+        capacity, names = max(marks, _MOST_SPANS * lowering.repeats), self.variables
+        place = 1 + len(self.in_avals) + len(self.constants)  # of the variables' values among the arguments
 
         def timed(descriptor: np.ndarray, *args: Any) -> None:
             spans = np.empty((capacity, 3), np.int64)
@@ -100,7 +102,7 @@ class TimedExecutable(Executable):
             try:
                 native(log, *args)
             finally:
-                own = log[len(descriptor) :]
-                report(Timings(start, now(), own[6:].reshape(-1, 2), spans[1 : own[2]].copy()))
+                end, own, values = now(), log[len(descriptor) :], args[place].tolist() if names else ()
+                report(Timings(start, end, tuple(zip(names, values)), own[6:].reshape(-1, 2), spans[1 : own[2]].copy()))
 
         self.native = timed

@@ -1,0 +1,123 @@
+"""Recompiling one program as it changes, without doing again what the change has not touched."""
+
+import threading
+import time
+from typing import Any, NamedTuple
+
+from cotan._core.source import with_user_line
+from cotan.program._program import Program
+from cotan.program._stages import Lowered, Options, Prepared, compile, emit, job_type, lower, prepare
+
+_KEPT_FUNCTIONS = 4096  # besides those of the current program
+
+
+class WorkLimitError(RuntimeError):
+    """A refresh would have compiled more kernels than its request allows."""
+
+
+class CacheUpdate(NamedTuple):
+    """What a refresh gave, and what it took.
+
+    `reused` says that every stage after the first was reused, and `request_changed` that the executable differs from
+    the one before. `changed` names the products that differ: "lowered", "prepared", "artifact" and "executable".
+    """
+
+    executable: Any
+    prepared: Prepared
+    reused: bool
+    request_changed: bool
+    changed: tuple[str, ...]
+    times: dict[str, float]  # the seconds of each stage
+    compiled_kernels: int
+    reused_kernels: int
+    source: str
+    variant: str
+
+
+def _same_data(old: Lowered, new: Lowered) -> bool:
+    """Whether two programs with equal graphs have the same constants, callbacks and signature."""
+    for a, b in zip(old._job.nodes, new._job.nodes, strict=True):
+        if a.op == "data" and a.attr is not b.attr and a.attr.tobytes() != b.attr.tobytes():
+            return False
+        if a.op == "host" and a.attr[0] is not b.attr[0]:
+            return False
+    first, second = ((x.program.jaxpr.in_avals, x.program.jaxpr.out_avals) for x in (old, new))
+    return first == second
+
+
+class CompilerCache:
+    """Compiles the successive versions of one program. Executables from earlier refreshes stay valid.
+
+    `current` and `current_prepared` are from the last refresh that succeeded, and None before the first.
+    """
+
+    def __init__(self, backend: str = "cpu") -> None:
+        job_type(backend)
+        self.backend = backend
+        self.current: Any = None
+        self.current_prepared: Prepared | None = None
+        self._lowered: Lowered | None = None
+        self._functions: dict[str, Any] = {}  # machine code by name, which is a hash of what it computes
+        self._lock = threading.Lock()
+
+    def refresh(
+        self,
+        program: Program,
+        options: Options = None,
+        source: str = "",
+        variant: str = "",
+        *,
+        max_new_kernels: int | None = None,
+    ) -> CacheUpdate:
+        """Compile this version. `source` and `variant` are labels, which the result and any error repeat.
+
+        If more than `max_new_kernels` would have to be compiled, it raises `WorkLimitError`. A failure changes nothing.
+        """
+        with self._lock:
+            try:
+                return self._refresh(program, options, source, variant, max_new_kernels)
+            except Exception as error:
+                error.add_note(f"While refreshing {source!r}, variant {variant!r}. The cache is as it was.")
+                raise
+
+    def _refresh(self, program: Program, options: Options, source: str, variant: str, limit: int | None) -> CacheUpdate:
+        times = dict.fromkeys(("lower", "prepare", "emit", "compile", "load"), 0.0)
+
+        def timed(function: Any, *args: Any, **kwargs: Any) -> Any:
+            start, result = time.perf_counter(), function(*args, **kwargs)
+            times[function.__name__] = time.perf_counter() - start
+            return result
+
+        old, new = self._lowered, timed(lower, program, options, backend=self.backend)
+        job, alike = new._job, old is not None and old._job.setting == new._job.setting
+        functions = self._functions if alike else {}
+        same_graph = old is not None and alike and old.options == new.options and old.text == new.text
+        reused = same_graph and old is not None and _same_data(old, new)
+        if old is not None and same_graph:
+            job.take_code(old._job)
+        else:
+            job.reuse(functions)
+        prepared = timed(prepare, new)
+        artifact = timed(emit, prepared)
+        fresh, kept = job.kernel_counts()
+        fresh, kept = (0, fresh + kept) if same_graph else (fresh, kept)
+        if limit is not None and fresh > limit:
+            message = f"This version needs {fresh} new kernels, and the request allows {limit}. Raise max_new_kernels."
+            raise WorkLimitError(with_user_line(message))
+        if reused and self.current_prepared is not None and _same_names(self.current_prepared.program, program):
+            executable, prepared = self.current, self.current_prepared
+        else:
+            executable = timed(timed(compile, artifact).load)
+        changed = ("executable",) * (not reused)
+        changed = ("lowered",) * (not reused) + ("prepared", "artifact") * (not same_graph) + changed
+
+        own = job.functions()
+        others = [item for item in functions.items() if item[0] not in own]
+        self._functions, self._lowered = dict(others[-_KEPT_FUNCTIONS:]) | own, new
+        self.current, self.current_prepared = executable, prepared
+        return CacheUpdate(executable, prepared, reused, not reused, changed, times, fresh, kept, source, variant)
+
+
+def _same_names(a: Program, b: Program) -> bool:
+    first, second = ((x.name, [op.name for op in x.parameters], x.input_specs, x.output_specs) for x in (a, b))
+    return first == second

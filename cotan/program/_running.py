@@ -1,0 +1,112 @@
+"""Running a program on the CPU, with results in new arrays or in the caller's memory."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from cotan._backends import dispatch
+from cotan._backends.cpu.executable import Executable
+from cotan._core import config
+from cotan._core.array import ArrayImpl
+from cotan._core.source import with_user_line
+from cotan._core.trace import Tracer, eval_trace, set_current_trace
+from cotan.program._errors import ErrorKind, ProgramError
+from cotan.program._program import Program, _argument
+from cotan.program._types import Spec
+
+
+@contextlib.contextmanager
+def compiling(program: Program) -> Iterator[None]:
+    if not isinstance(program, Program):
+        raise TypeError(with_user_line(f"Expected a Program, but got {program!r:.100}. See `from_function`."))
+    with program.precision(), set_current_trace(eval_trace), dispatch.without_collection():
+        with config.debug_nans(False), config.debug_infs(False):
+            yield
+
+
+def check_outputs_apart(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+    """Raise a ValueError if an output overlaps any other of these contiguous arrays."""
+    labelled = [("input", *item) for item in enumerate(inputs)] + [("output", *item) for item in enumerate(outputs)]
+    furthest = dict.fromkeys(("input", "output"), (0, 0))  # the greatest end so far of each kind, and whose it is
+    for start, nbytes, kind, number in sorted(
+        (x.ctypes.data, x.nbytes, kind, n) for kind, n, x in labelled if x.nbytes
+    ):
+        for other, (end, whose) in furthest.items():
+            if start < end and "output" in (kind, other):
+                raise ValueError(
+                    with_user_line(f"The {kind} {number} overlaps {other} {whose}. Give each output its own memory.")
+                )
+        furthest[kind] = max(furthest[kind], (start + nbytes, number))
+
+
+def _check_output(number: int, x: Any, aval: Any) -> None:
+    if not isinstance(x, np.ndarray) or not (x.flags.c_contiguous and x.flags.writeable and x.flags.aligned):
+        raise ValueError(
+            with_user_line(f"Output {number} must be a NumPy array that is writable, aligned and in C order.")
+        )
+    if x.shape != aval.shape or x.dtype != aval.storage:
+        kind = ErrorKind.ShapeMismatch if x.dtype == aval.storage else ErrorKind.DTypeMismatch
+        raise ProgramError(kind, f"Output {number} has type {aval}, but got an array of {x.dtype}{list(x.shape)}.")
+
+
+class CpuExecutor:
+    """A program that is compiled once, for many calls. It has one piece of code for all values of its symbolic sizes."""
+
+    def __init__(self, program: Program) -> None:
+        with compiling(program):
+            self.program, self._code = program, dispatch.executable_for(program.jaxpr, name=program.name)
+
+    @classmethod
+    def _of(cls, program: Program, code: Executable) -> "CpuExecutor":
+        executor = object.__new__(cls)
+        executor.program, executor._code = program, code
+        return executor
+
+    def _code_for(self, inputs: Sequence[Any]) -> Executable:
+        if not self._code.variables:
+            return self._code
+        from cotan._core.symbolic import solve
+
+        names = [parameter.name for parameter in self.program.parameters]
+        values = solve(self._code.in_avals, [np.shape(x) for x in inputs], names)
+        if (code := self._code.for_sizes(values)) is None:
+            raise ValueError(with_user_line(f"The code of {self.program.name} is not valid for the sizes {values}."))
+        return code
+
+    def launch(self, inputs: Sequence[Any], outputs: Sequence[np.ndarray] | None = None) -> tuple[Any, ...]:
+        """Run the program and give its results. With `outputs`, they are written to those NumPy arrays."""
+        program, inputs = self.program, list(inputs)
+        outputs = None if outputs is None else list(outputs)
+        for noun, given, wanted in ("inputs", inputs, program.parameters), ("outputs", outputs, program.outputs):
+            if given is not None and len(given) != len(wanted):
+                message = f"{program.name} has {len(wanted)} {noun}, but got {len(given)}."
+                raise ProgramError(ErrorKind.InvalidOperation, message)
+        if any(isinstance(x, Tracer) for x in inputs):
+            raise TypeError(with_user_line("Compiled code cannot be transformed. Call the Program itself."))
+        code, arrays = self._code_for(inputs), []
+        with program.precision():
+            for parameter, x, aval in zip(program.parameters, inputs, code.in_avals):
+                is_ready = type(x) is np.ndarray and x.flags.c_contiguous and x.flags.aligned
+                is_ready = is_ready and x.shape == aval.shape and aval.kind != "x" and x.dtype == aval.dtype
+                if not is_ready and aval is not parameter.result.aval:
+                    parameter = dataclasses.replace(parameter, result=Spec.of(aval, parameter.result.names))
+                arrays.append(x if is_ready else _argument(parameter, x)._numpy())
+        if outputs is None:
+            return tuple(map(ArrayImpl, code.out_avals, code(arrays)))
+        for number, (x, aval) in enumerate(zip(outputs, code.out_avals)):
+            _check_output(number, x, aval)
+        check_outputs_apart(arrays, outputs)
+        code.run(arrays, outputs)
+        return tuple(outputs)
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        """`launch(inputs)`."""
+        return self.launch(inputs)
+
+
+def run_cpu(program: Program, *inputs: Any) -> tuple[Any, ...]:
+    """Compile a program and run it once. Gives a tuple of its outputs."""
+    return CpuExecutor(program).launch(inputs)
