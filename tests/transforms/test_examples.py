@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 
-# The examples that import jax are tested under the alias, in tests/compat.
+# The examples that import jax are tested under the alias, in tests/compat, and finetune.py in tests/toolkit.
 EXAMPLES = [
-    path for path in sorted((Path(__file__).parents[2] / "examples").glob("*.py")) if "import cotan" in path.read_text()
+    path
+    for path in sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+    if "import cotan" in path.read_text() and path.stem != "finetune"
 ]
 ARGUMENTS = {"parallel_gpt": ["single", "--devices", "1", "--steps", "2"]}  # its other modes are in tests/parallel
 
