@@ -51,7 +51,10 @@ def _combine(partials: Buffer, target: Buffer, combine: str, machine: Machine) -
     write = Write(1, ix.restride(position, shape, (0, 1)), 0, combine)
     slots = ((target.dtype, partials.size), (target.dtype, target.size))
     kernel = Kernel(extents, (Op("load", target.dtype, (), (0, position)),), (write,), slots)
-    return scheduled(kernel, [partials, target], machine)
+    call = scheduled(kernel, [partials, target], machine)
+    if not sizes.are_known(partials.size):  # or else this could need partial results of its own, without end
+        call.schedule = call.schedule._replace(row_axes=0)
+    return call
 
 
 def _alignment(call: Call, position: ix.Index, size: int) -> int:
