@@ -49,6 +49,10 @@ def executable_for(jaxpr: ClosedJaxpr, donated: tuple[int, ...] = (), name: str 
         return events.recorder.executable_for(jaxpr, donated, name)
     key = (Executable, settings.key, donated)
     executable = jaxpr.memo.get(key)
+    if executable is None and len(jaxpr.eqns) == 1 and jaxpr.eqns[0].primitive.name == "sized_call":
+        from cotan._backends.any_size import shared_executable
+
+        executable = jaxpr.memo[key] = shared_executable(jaxpr, donated)
     if executable is None:
         if settings.jax_log_compiles:
             logging.getLogger("cotan").warning("Compiling %s for arguments of types %s.", name, jaxpr.in_avals)

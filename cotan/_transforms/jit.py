@@ -156,15 +156,16 @@ class PjitFunction:
                 self._traces[signature] = staged
         return staged
 
+    def _bind(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+        return jaxpr(*args) if self._inline and state.trace.staging else jit_p.bind(*args, jaxpr=jaxpr, name=self._name)
+
     def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if settings.jax_disable_jit:
             return self._fun(*args, **kwargs)
         leaves, signature = _signature(self._fun, self._static, args, kwargs)
         jaxpr, captured, out_tree = self._stage(signature)
         if state.trace is not eval_trace or captured or takes_refs(jaxpr):
-            if self._inline and state.trace.staging:
-                return out_tree.unflatten(jaxpr(*captured, *leaves))
-            return out_tree.unflatten(jit_p.bind(*captured, *leaves, jaxpr=jaxpr, name=self._name))
+            return out_tree.unflatten(self._bind(jaxpr, [*captured, *leaves]))
         donated = self._donated_leaves(signature, jaxpr)
         if hooks.meshes_exist and (outputs := hooks.execute_on_mesh(jaxpr, leaves, donated)) is not None:
             return out_tree.unflatten(outputs)
@@ -250,12 +251,17 @@ def jit(
     backend: str | None = None,
     inline: bool = False,
     compiler_options: dict[str, Any] | None = None,
+    symbolic_shapes: Any = None,
+    symbolic_constraints: Sequence[str] = (),
 ) -> Any:
     """Compile `fun` to native code, once for each combination of argument types and static arguments.
 
     Static arguments are hashable Python values that the function may branch on. A donated array is deleted by the call,
     which may then write results into its memory. `in_shardings` and `out_shardings` say how the positional arguments
     and the results lie on a mesh. Without `fun`, this gives a decorator.
+
+    With `symbolic_shapes`, such as `(None, "b, _")`, one compilation serves every size of the named axes. It has an
+    entry for each argument, written as for `export.symbolic_args_specs`, which also explains `symbolic_constraints`.
     """
     if backend is not None:
         if device is not None:
@@ -272,7 +278,12 @@ def jit(
             from cotan._transforms.resharding import constrained
 
             function = constrained(function, static, in_shardings, out_shardings)
-        jitted = PjitFunction(function, static, donated, inline)
+        if symbolic_shapes is None:
+            jitted = PjitFunction(function, static, donated, inline)
+        else:
+            from cotan._transforms.symbolic_jit import SymbolicFunction
+
+            jitted = SymbolicFunction(function, static, donated, inline, symbolic_shapes, symbolic_constraints)
         places = {x._device for x in tree_flatten((in_shardings, out_shardings))[0] if type(x) is SingleDeviceSharding}
         if device is not None or len(places) == 1:
             jitted._place = SingleDeviceSharding(device or places.pop())
@@ -306,7 +317,7 @@ def make_jaxpr(
 
 def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The shapes and dtypes of `fun`'s results, without computing them. Arguments may be `ShapeDtypeStruct`s."""
-    return (fun if type(fun) is PjitFunction else jit(fun)).eval_shape(*args, **kwargs)
+    return (fun if isinstance(fun, PjitFunction) else jit(fun)).eval_shape(*args, **kwargs)
 
 
 def forget_shortcuts() -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from cotan._core import dtypes
 from cotan._core.avals import ShapeDtypeStruct
 from cotan._core.source import with_user_line
 from cotan._core.symbolic import Dim, SymbolicDim, SymbolicScope, parse_shape
-from cotan._core.tree import broadcast_prefix, tree_flatten
-from cotan._transforms.jit_arguments import described_type
+from cotan._core.tree import broadcast_prefix, tree_flatten, tree_structure
 
 
 def _scope_for(constraints: Sequence[str], scope: SymbolicScope | None) -> SymbolicScope:
@@ -33,7 +33,7 @@ def symbolic_shape(
 def spec_for_each_leaf(specs: Any, tree: Any) -> list[Any]:
     """The text, or None, that a prefix of a pytree gives to each of its leaves."""
     try:
-        return broadcast_prefix(specs, tree, is_leaf=lambda spec: spec is None)
+        return broadcast_prefix(specs, tree_structure(tree), is_leaf=lambda spec: spec is None)
     except ValueError as error:
         message = f"The symbolic shapes {specs!r:.200} must be a prefix of the pytree of arguments. {error}"
         raise ValueError(with_user_line(message)) from None
@@ -51,8 +51,7 @@ def symbolic_args_specs(
         shapes_specs = tuple(shapes_specs)
     structs = []
     for x, spec in zip(leaves, spec_for_each_leaf(shapes_specs, args)):
-        known = hasattr(x, "shape") and None not in x.shape
-        dtype = described_type(x).dtype if known or not hasattr(x, "shape") else x.dtype
+        dtype = dtypes.dtype_and_weak(x)[0]
         structs.append(ShapeDtypeStruct(parse_shape(spec, scope, getattr(x, "shape", ())), dtype))
     return tree.unflatten(structs)
 

@@ -102,7 +102,9 @@ class Accumulator(Interpreter):
 
     def _worth_keeping(self, factors: list[Any], product: Any) -> bool:
         kept = sum(typeof(x).nbytes for x in factors if id(x) not in self.sliced)
-        if self.length is None or self.length < _PRODUCT_GAIN or self.length * kept > _MOST_KEPT_BYTES:
+        if self.length is None or at_most(self.length, _PRODUCT_GAIN - 1):
+            return False
+        if not at_most(self.length * kept, _MOST_KEPT_BYTES):
             return False
         return at_most(256, product.size) and at_most(kept * _PRODUCT_GAIN, product.nbytes)
 

@@ -11,7 +11,7 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import Array, typeof
 from cotan._core.avals import ShapedArray
-from cotan._core.sizes import at_most, is_symbolic
+from cotan._core.sizes import is_symbolic
 from cotan._core.typing import ArrayLike, DType
 from cotan.interpreters import ad
 from cotan.lax import _arithmetic, _creation, _reductions, _shapes, _slicing
@@ -78,7 +78,7 @@ class Cumulative(Builtin):
         shape, size = typeof(x).shape, typeof(x).size
         if not size or shape[axis] == 1:
             return x
-        if at_most(shape[axis], _UNROLLED):
+        if type(shape[axis]) is int and shape[axis] <= _UNROLLED:
             return self._unrolled(x, axis, reverse)
         inner = math.prod(shape[axis + 1 :])
         rows = _shapes.reshape(x, (math.prod(shape[:axis]), shape[axis], *[inner] * (inner != 1)))

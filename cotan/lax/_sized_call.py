@@ -97,7 +97,9 @@ def for_shapes(
     return at_sizes(jaxpr, sizes=tuple(sizes.items()), name=name, scope=next(iter(dims)).scope)
 
 
-def call_for_shapes(jaxpr: ClosedJaxpr, args: Sequence[Any], name: str) -> list[Any]:
+def call_for_shapes(
+    jaxpr: ClosedJaxpr, args: Sequence[Any], name: str, names: Sequence[str] | None = None
+) -> list[Any]:
     """The outputs of a jaxpr that may be symbolic, under whatever transformations are running."""
-    sized = for_shapes(jaxpr, [typeof(x).shape for x in args], name)
+    sized = for_shapes(jaxpr, [typeof(x).shape for x in args], name, names)
     return jit_p.bind(*args, jaxpr=jaxpr, name=name) if sized is jaxpr else sized(*args)

@@ -81,6 +81,8 @@ def solve(avals: Sequence[Any], shapes: Sequence[Sequence[Dim]], names: Sequence
 
     def fail(problem: str) -> NoReturn:
         specs = ", ".join(f"{name_of(i)}.shape = {aval.shape}" for i, aval in enumerate(avals) if aval.shape)
+        if not any(type(dim) is SymbolicDim for aval in avals for dim in aval.shape):
+            raise ValueError(with_user_line(f"{problem}."))
         found = ", ".join(f"'{name}' = {value}" for name, value in sizes.items())
         raise ValueError(
             with_user_line(
@@ -108,6 +110,8 @@ def solve(avals: Sequence[Any], shapes: Sequence[Sequence[Dim]], names: Sequence
         if not definitely(operator.ge, sizes[name], 1):
             fail(f"Expected value >= 1 for dimension variable '{name}'")
     for dim, value, place in equations:
+        if place is not None and type(dim) is int and dim != value:
+            fail(f"Shape mismatch for {name_of(place[0])}.shape[{place[1]}]: expected {dim} and called with {value}")
         if place is not None and value_of(dim) != value:
             fail(
                 f"Found inconsistency between dimension size {name_of(place[0])}.shape[{place[1]}] (= {value}) "

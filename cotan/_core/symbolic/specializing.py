@@ -5,7 +5,7 @@ from typing import Any
 
 from cotan._core.avals import AbstractValue, ShapedArray
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
-from cotan._core.symbolic.dim import Dim, SymbolicDim, evaluate
+from cotan._core.symbolic.dim import Dim, SymbolicDim, evaluate, variable
 
 SIZED_CALL = "sized_call"  # the primitive whose jaxpr has variables of its own
 
@@ -78,19 +78,42 @@ def specialize(jaxpr: ClosedJaxpr, sizes: Mapping[str, Dim]) -> ClosedJaxpr:
     return _Specializer(sizes).value(jaxpr)
 
 
-def _avals(jaxpr: Jaxpr, seen: set[Jaxpr]) -> Iterator[Any]:
-    seen.add(jaxpr)
-    yield from (var.aval for var in jaxpr.invars)
-    for eqn in jaxpr.eqns:
-        yield from (var.aval for var in eqn.outvars)
-        for inner in () if eqn.primitive.name == SIZED_CALL else jaxprs_in_params(eqn.params):
-            if inner not in seen:
-                yield from _avals(inner, seen)
+def without_sized_calls(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """The same program, in which every call has the sizes of its caller."""
+    if not any(eqn.primitive.name == SIZED_CALL for eqn in all_equations(jaxpr.jaxpr)):
+        return jaxpr
+    return specialize(
+        jaxpr, {name: variable(name, dim.scope) for dim in symbolic_sizes(jaxpr) for name in dim.variables}
+    )
+
+
+def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """The equations of a jaxpr, and of those in it that share its size variables."""
+    pending, seen = [jaxpr], {jaxpr}
+    while pending:
+        for eqn in pending.pop().eqns:
+            yield eqn
+            inner = set() if eqn.primitive.name == SIZED_CALL else set(jaxprs_in_params(eqn.params)) - seen
+            pending += inner
+            seen |= inner
 
 
 def symbolic_shapes(jaxpr: ClosedJaxpr) -> list[tuple[Dim, ...]]:
     """The distinct shapes, of all the values in a jaxpr, that have a symbolic size."""
     if symbolic_shapes not in jaxpr.memo:
-        shapes = {getattr(aval, "shape", ()) for aval in _avals(jaxpr.jaxpr, set())}
+        variables = [*jaxpr.invars, *(var for eqn in all_equations(jaxpr.jaxpr) for var in eqn.outvars)]
+        shapes = dict.fromkeys(getattr(var.aval, "shape", ()) for var in variables)
         jaxpr.memo[symbolic_shapes] = [shape for shape in shapes if SymbolicDim in map(type, shape)]
     return jaxpr.memo[symbolic_shapes]
+
+
+def symbolic_sizes(jaxpr: ClosedJaxpr) -> set[SymbolicDim]:
+    """The symbolic sizes in a jaxpr's shapes and parameters."""
+    pending: list[Any] = [*symbolic_shapes(jaxpr), *(tuple(eqn.params.values()) for eqn in all_equations(jaxpr.jaxpr))]
+    found = set()
+    while pending:
+        if type(value := pending.pop()) is SymbolicDim:
+            found.add(value)
+        elif isinstance(value, (tuple, list)):
+            pending += value
+    return found
