@@ -19,7 +19,7 @@ from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._naming import result_names
 from cotan.program._operations import Kind, Operation, kind_of
 from cotan.program._primitives import custom_call_p, label_p
-from cotan.program._program import Program, precision
+from cotan.program._program import Program
 from cotan.program._types import Spec, as_spec, check_size
 from cotan.program._value import Value
 
@@ -274,8 +274,7 @@ def _converted(data: Any, spec: Spec) -> ArrayImpl:
 def _infer(primitive: Primitive, avals: list[ShapedArray], params: dict[str, Any]) -> tuple[list[Any], frozenset[Any]]:
     """The types and effects of a primitive's results. Whatever its rule objects to becomes a `ProgramError`."""
     try:
-        with precision(avals + [x for x in params.values() if isinstance(x, np.dtype)]):
-            out, effects = primitive.infer(avals, params)
+        out, effects = primitive.infer(avals, params)
     except ProgramError:
         raise
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, AssertionError, RuntimeError) as error:

@@ -9,6 +9,7 @@ from typing import Any
 
 from cotan._core.primitive import Primitive
 from cotan._core.typing import Shape
+from cotan.lax._builtin import Builtin
 from cotan.program._types import Names, Spec, is_reserved
 
 Guess = list[str | None]
@@ -21,7 +22,7 @@ def result_names(primitive: Primitive, specs: Sequence[Spec], params: Params, sh
         return ()
     if getattr(primitive, "elementwise", False):
         return completed(_aligned(specs, shape))
-    if (rule := _BY_PRIMITIVE.get(primitive.name)) is not None:
+    if isinstance(primitive, Builtin) and (rule := _BY_PRIMITIVE.get(primitive.name)) is not None:
         return completed(rule(specs, params, shape))
     alike = [spec for spec in specs if spec.shape == shape]
     return completed(_aligned(alike, shape))

@@ -6,8 +6,16 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from cotan._core import config
+from cotan._core.array import to_array
+from cotan._core.avals import same_type
 from cotan._core.jaxpr import JaxprEqn
 from cotan._core.primitive import Primitive
+from cotan.lax._builtin import Builtin
+from cotan.program._errors import ErrorKind, ProgramError
+from cotan.program._types import WIDE
 
 
 class Kind(enum.StrEnum):
@@ -58,7 +66,7 @@ _KIND_OF = {name: kind for kind, names in PRIMITIVES_OF.items() for name in name
 
 
 def kind_of(primitive: Primitive, params: Mapping[str, Any]) -> Kind:
-    kind = _KIND_OF.get(primitive.name, Kind.primitive)
+    kind = _KIND_OF.get(primitive.name, Kind.primitive) if isinstance(primitive, Builtin) else Kind.primitive
     if kind is Kind.broadcast_in_dim:
         rank, kept = len(params["shape"]), params["broadcast_dimensions"]
         if tuple(kept) == tuple(range(rank - len(kept), rank)):
@@ -100,6 +108,23 @@ class Operation:
         if self.kind is Kind.parameter:
             raise TypeError(f"The parameter {self.name!r} has no value of its own; the caller gives it one.")
         return self.value if self.index is None else args[0][self.index]
+
+    def checked(self, x: Any) -> Any:
+        """An argument for this parameter, as an array of its type."""
+        wanted = self.result.aval
+        if type(x) in (int, float) and wanted.kind in ("iufc" if type(x) is int else "fc"):
+            x = np.asarray(x, wanted.dtype)
+        with config.enable_x64(wanted.dtype in WIDE):  # otherwise NumPy's default widths are narrowed, as elsewhere
+            x = to_array(x)
+        if not same_type(x.aval, wanted):
+            kind = ErrorKind.ShapeMismatch if x.aval.dtype == wanted.dtype else ErrorKind.DTypeMismatch
+            raise ProgramError(kind, f"The parameter {self.name!r} has type {self.result}, but got {x.aval}.")
+        return x
+
+    def with_params(self, changes: Mapping[str, Any]) -> "Operation":
+        """The same operation with some of its primitive's parameters replaced."""
+        assert self.eqn is not None
+        return dataclasses.replace(self, eqn=self.eqn.replace(params={**self.eqn.params, **changes}))
 
     def __repr__(self) -> str:
         words = [self.name, *(f"%{operand}" for operand in self.operands)]

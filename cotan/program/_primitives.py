@@ -24,6 +24,22 @@ class Label(Builtin):
 label_p = Label("label")
 
 
+class Attachment(Builtin):
+    """Computes nothing. It carries `metadata` and further `jaxprs` in a stored program."""
+
+    multiple_results = True
+    cache_types = False
+
+    def abstract(self, *, jaxprs: Any, metadata: Any) -> list[Any]:
+        return []
+
+    def expand(self, *, jaxprs: Any, metadata: Any) -> list[Any]:
+        return []
+
+
+attachment_p = Attachment("attachment")
+
+
 class SparseCrossEntropy(Builtin):
     """The logsumexp of `logits` along `axis`, less the target's logit. A target that is out of range gives NaN."""
 

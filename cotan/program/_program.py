@@ -2,29 +2,24 @@
 
 import contextlib
 import functools
-import hashlib
 import importlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from cotan._core import config, dtypes
-from cotan._core.array import ArrayImpl, to_array, typeof
-from cotan._core.avals import same_type
+from cotan._core import config
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, jaxprs_in_params
 from cotan.lax._call import jit_p
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._operations import Kind, Operation
 from cotan.program._primitives import label_p
-from cotan.program._types import Spec
-
-_WIDE = (dtypes.float64, dtypes.int64, dtypes.uint64, dtypes.complex128)
+from cotan.program._types import WIDE, Spec
 
 
 def precision(types: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
     """A context in which these dtypes, or those of these abstract values, are not narrowed to 32 bits."""
-    if config.settings.jax_enable_x64 or not any(getattr(x, "dtype", x) in _WIDE for x in types):
+    if config.settings.jax_enable_x64 or not any(getattr(x, "dtype", x) in WIDE for x in types):
         return contextlib.nullcontext()
     return config.enable_x64(True)
 
@@ -115,7 +110,7 @@ class Program:
             message = f"{self.name} takes {[op.name for op in self.parameters]}, got {len(args)} and {list(named)}."
             raise ProgramError(ErrorKind.InvalidOperation, message)
         with self.precision():
-            arrays = map(_argument, self.parameters, [*args, *(named[name] for name in rest)])
+            arrays = map(Operation.checked, self.parameters, [*args, *(named[name] for name in rest)])
             return tuple(jit_p.bind(*arrays, jaxpr=self.jaxpr, name=self.name))
 
     def verify(self) -> None:
@@ -133,16 +128,16 @@ class Program:
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        from cotan.program._wire import digest_input
+        from cotan.program._wire import fingerprint
 
-        return hashlib.sha256(digest_input(self)).hexdigest()
+        return fingerprint(self)
 
     def fingerprint(self) -> str:
         """A hash of the format's tag and the program's name, types, operations and constants."""
         return self._fingerprint
 
     interpret, rewrite = _chained("_interpret", "interpret"), _chained("_interpret", "rewrite")
-    unroll, pick = _chained("_interpret", "unroll"), _chained("_interpret", "pick")
+    unroll, pick = _chained("_unroll", "unroll"), _chained("_interpret", "pick")
     jvp, linearize = _chained("_derivatives", "jvp"), _chained("_derivatives", "linearize")
     grad, value_and_grad = _chained("_derivatives", "grad"), _chained("_derivatives", "value_and_grad")
     vmap, dumps = _chained("_batching", "vmap"), _chained("_wire", "dumps")
@@ -158,17 +153,3 @@ class Program:
     def __repr__(self) -> str:
         results = ", ".join(f"%{id}" for id in self.outputs)
         return "\n  ".join([f"program {self.name!r}", *map(repr, self.operations), f"return {results}"])
-
-
-def _argument(parameter: Operation, x: Any) -> Any:
-    wanted = parameter.result.aval
-    if type(x) in (int, float) and wanted.kind in ("iufc" if type(x) is int else "fc"):
-        x = np.asarray(x, wanted.dtype)
-    elif isinstance(x, np.ndarray) and wanted.dtype not in _WIDE:
-        with config.enable_x64(False):  # NumPy's default widths are narrowed, as they are everywhere else
-            x = to_array(x)
-    given = typeof(x)
-    if not same_type(given, wanted):
-        kind = ErrorKind.ShapeMismatch if given.dtype == wanted.dtype else ErrorKind.DTypeMismatch
-        raise ProgramError(kind, f"The parameter {parameter.name!r} has type {parameter.result}, but got {given}.")
-    return x if isinstance(x, ArrayImpl) else to_array(x)

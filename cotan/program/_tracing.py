@@ -1,7 +1,8 @@
 """Programs from jaxprs, and so from ordinary functions."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,14 @@ import numpy as np
 from cotan import lax
 from cotan._core.array import ArrayImpl
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from cotan._core.primitive import Primitive
 from cotan._core.staging import DebugInfo, function_name, trace_closed
 from cotan._core.tree import tree_flatten
 from cotan.lax._call import jit_p
 from cotan.program._builder import Builder, conformed
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._operations import Kind
-from cotan.program._primitives import label_p
+from cotan.program._primitives import attachment_p, label_p
 from cotan.program._program import Program, precision
 from cotan.program._types import Spec, as_spec
 from cotan.program._value import Value
@@ -50,7 +52,7 @@ class _Importer:
     def equation(self, eqn: JaxprEqn, args: list[Value]) -> Sequence[Value]:
         primitive = eqn.primitive
         if self.flatten:
-            if primitive is label_p:
+            if primitive in (label_p, attachment_p):
                 return args
             if primitive is jit_p and eqn.params.keys() <= {"jaxpr", "name"}:
                 return self.run(eqn.params["jaxpr"], args)
@@ -103,6 +105,15 @@ def body_program(jaxpr: ClosedJaxpr | Jaxpr) -> Program:
     if Program not in closed.memo:
         closed.memo[Program] = from_jaxpr(closed, "body", [str(position) for position in range(len(closed.invars))])
     return closed.memo[Program]
+
+
+def body_scope(primitive: Primitive, params: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """The context in which the jaxprs among an operation's parameters get their types."""
+    if primitive.name != "shard_map":
+        return contextlib.nullcontext()
+    from cotan._parallel.manual import per_device
+
+    return per_device(**params)
 
 
 def _traced(function: Callable[..., Any], specs: Sequence[Spec]) -> tuple[ClosedJaxpr, Any]:

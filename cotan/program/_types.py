@@ -14,6 +14,7 @@ from cotan.program._errors import ErrorKind, ProgramError
 
 MAX_RANK = 64
 MAX_BYTES = 1 << 56  # beyond any address space, and far enough below 2**63 that offsets cannot wrap
+WIDE = (dtypes.float64, dtypes.int64, dtypes.uint64, dtypes.complex128)
 Names = tuple[str, ...]
 
 

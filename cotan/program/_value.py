@@ -1,7 +1,7 @@
 """`Value`: the result of an operation in a program that is being built, and what can be done with it by name."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -165,7 +165,7 @@ class Value:
         params = {"new_sizes": target.shape, "dimensions": None, "sharding": None}
         return self._apply(lax.reshape_p, [self], params, target.names)
 
-    def rename(self, old: str | Mapping[str, str] = {}, new: str | None = None, /, **more: str) -> "Value":  # noqa: B006
+    def rename(self, old: Any = (), new: str | None = None, /, **more: str) -> "Value":
         """New names for some axes: `rename("a", "b")`, `rename({"a": "b"})` or `rename(a="b")`."""
         changes: Any = ({old: new} if isinstance(old, str) else dict(old)) | more
         self._axes(list(changes))
