@@ -16,22 +16,50 @@ i32, i64, u32 = _dtypes.int32, _dtypes.int64, _dtypes.uint32
 
 # The names that load on first use, under the module that defines them.
 _LAZY = {
+    "_batching": "vmap",
     "_cache": "CacheUpdate CompilerCache WorkLimitError",
+    "_derivatives": "Linearization Pullback grad jvp linearize pullback value_and_grad",
+    "_interpret": "Context Evaluate interpret pick rewrite",
     "_options": "CompileOptions",
+    "_rules": "Dual",
     "_running": "CpuExecutor run_cpu",
     "_session": "Descriptor Handle Session SessionError Status",
     "_shipping": "Built build",
     "_showing": "show to_dot",
     "_stages": "Artifact Compiled Lowered Prepared compile emit lower prepare",
     "_summaries": "ArtifactKernel BufferPlan BufferSlot LaunchGeometry PreparedKernel Schedule",
+    "_unroll": "unroll",
+    "_wire": "dumps loads",
 }
 _HOMES = {name: f"cotan.program.{module}" for module, names in _LAZY.items() for name in names.split()}
 
 __getattr__ = _lazy_attributes(__name__, ["random"], _HOMES)
 
 __all__ = [
-    *"Builder Dim ErrorKind Kind Operation Program ProgramError Spec Value WireError WireKind".split(),
-    *"define embedding from_function from_jaxpr random sparse_cross_entropy sparse_cross_entropy_mean spec".split(),
-    *"f16 f32 f64 i32 i64 u32".split(),
+    "Builder",
+    "Dim",
+    "ErrorKind",
+    "Kind",
+    "Operation",
+    "Program",
+    "ProgramError",
+    "Spec",
+    "Value",
+    "WireError",
+    "WireKind",
+    "define",
+    "embedding",
+    "f16",
+    "f32",
+    "f64",
+    "from_function",
+    "from_jaxpr",
+    "i32",
+    "i64",
+    "random",
+    "sparse_cross_entropy",
+    "sparse_cross_entropy_mean",
+    "spec",
+    "u32",
     *_HOMES,
 ]
