@@ -125,6 +125,7 @@ class Product(NamedTuple):
     panel: int = 0  # if not 0, `right` is stored as [batch, column // panel, k, column % panel]
     paired: bool = False  # whether each element holds two terms of 16 bits: bfloat16 for floats, and int16 for integers
     adds: bool = False  # whether to add to what `out` holds
+    usual_rows: int = 0  # if not 0, the number of rows to tile for, when the real number is symbolic
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

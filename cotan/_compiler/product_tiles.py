@@ -1,6 +1,7 @@
 """How a product is cut up for registers, caches and threads."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cotan._compiler import elements, sizes
@@ -40,7 +41,7 @@ def _evened(total: int, most: int, multiple: int = 1) -> int:
     return multiple * _parts(_parts(total, _parts(total, max(most, 1))), multiple)
 
 
-def _register_tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:
+def _register_tile(rows: int, vectors: int, registers: int, widths: Sequence[int] = (4, 3, 2, 1)) -> tuple[int, int]:
     """Its rows and vectors. A small tile waits on loads and latency, and a large one wastes what is past the edge."""
 
     def cycles(tile: tuple[int, int]) -> float:
@@ -50,7 +51,7 @@ def _register_tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:
         return _parts(rows, height) * (whole * each[0] + bool(rest) * each[1])
 
     heights = [height for height in (8, 6, 4, 3, 2) if height < rows + 2]
-    fitting = [(height, across) for height in heights for across in (4, 3, 2, 1) if (height + 1) * across < registers]
+    fitting = [(height, across) for height in heights for across in widths if (height + 1) * across < registers]
     # The usual tile is kept unless another is clearly better, since each kind has to be compiled.
     return min(
         fitting, key=lambda tile: cycles(tile) * (0.94 if tile == (6, registers // 8) else 1) + (tile[1] > vectors)
@@ -65,12 +66,15 @@ def panel_width(dtype: str, rows: int, columns: int, machine: Machine) -> int:
 
 def tile_product(product: Product, machine: Machine) -> ProductTiles:
     batches, rows, columns, terms = map(sizes.estimate, product.sizes)
+    rows = product.usual_rows or rows
     itemsize = elements.BYTES[product.dtype]
     lanes = machine.vector_bytes // itemsize
-    height, across = _register_tile(rows, _parts(columns, lanes), machine.registers)
+    widths = (product.panel // lanes,) if product.panel else (4, 3, 2, 1)
+    height, across = _register_tile(rows, _parts(columns, lanes), machine.registers, widths)
     width, depth = across * lanes, _evened(terms, 512) if sizes.are_known(product.sizes[3]) else 384
     cycles = batches * rows * _parts(columns, lanes) * (terms + 8) / 2
-    wanted = sizes.scaled(cycles / (2 * TASK_CYCLES), math.prod(product.sizes))
+    work = math.prod(product.sizes) // (product.sizes[1] if product.usual_rows else 1)
+    wanted = sizes.scaled(cycles / (2 * TASK_CYCLES), work)
     most_tasks = sizes.smaller(wanted, MAX_TASKS) if machine.threads > 1 else 1
 
     # A block of the right operand should fill about half of the second-level cache.

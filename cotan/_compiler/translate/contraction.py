@@ -1,5 +1,6 @@
 """The rule for `dot_general`: a tiled product where both sides have free axes, and otherwise a sum of products."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,12 +13,14 @@ from cotan._compiler.product_tiles import panel_width
 from cotan._compiler.schedule import Machine
 from cotan._compiler.sizes import are_known, estimate
 from cotan._compiler.translate.arithmetic import narrow, widen
+from cotan._compiler.translate.control import choose
 from cotan._compiler.translate.walker import Parts, Walker, rule, shape_of
 from cotan._core.jaxpr import JaxprEqn
 from cotan._core.typing import DType
 
 _TINY = 256  # multiplications in one product, up to which register tiles do not pay
 _SHORT = 64  # an axis too short to fill vectors well
+_USUAL_ROWS = {1: 2, 3: 12, 24: 128, 257: 1024}  # from how many rows on, and for how many, a symbolic product is tiled
 _TRANSPOSE, _COPY = 5, 2  # cycles for each vector, in the cache
 
 
@@ -130,6 +133,20 @@ def _in_panels(graph: Graph, x: Node, panel: int) -> Node:
     return graph.in_memory(x)
 
 
+def _dot(graph: Graph, args: tuple[Node, ...], shape: tuple[int, ...], product: Product) -> Node:
+    """A symbolic number of rows picks among tilings at run time, since none suits both 1 and 1,000."""
+
+    def tiled_for(rows: int) -> Node:
+        return graph.node("dot", args, shape, product.dtype, product._replace(usual_rows=rows))
+
+    if are_known(product.sizes[1]):
+        return tiled_for(0)
+    rows, index = graph.const(product.sizes[1], "i64"), graph.const(0, "i64")
+    for least in list(_USUAL_ROWS)[1:]:
+        index = graph.apply("add", index, graph.convert(graph.apply("ge", rows, graph.const(least, "i64")), "i64"))
+    return choose(graph, index, shape, product.dtype, [functools.partial(tiled_for, n) for n in _USUAL_ROWS.values()])
+
+
 def _tiled(graph: Graph, machine: Machine, rows: _Side, columns: _Side, paired: bool) -> Node:
     order = (columns if columns.has_rows() else rows).summed_order()
     left = graph.transpose(rows.node, (*rows.batch, *rows.free, *(rows.summed[n] for n in order)))
@@ -161,7 +178,7 @@ def _tiled(graph: Graph, machine: Machine, rows: _Side, columns: _Side, paired: 
     )
     offsets = (graph.in_memory(a_offset), graph.in_memory(b_offset)) if product.moving else ()
     shape = (*left.shape[: batches + free], *columns.sizes(columns.free))
-    result = graph.node("dot", (a, b, *offsets), shape, a.dtype, product)
+    result = _dot(graph, (a, b, *offsets), shape, product)
     return graph.transpose(result, inverse((*range(batches), *rows.places, *columns.places)))
 
 

@@ -12,6 +12,7 @@ from cotan._compiler.translate.walker import Parts, Walker, rule, shape_of
 from cotan._core import dtypes
 from cotan._core.jaxpr import JaxprEqn, Literal
 from cotan._core.lists import split_list
+from cotan._core.typing import Shape
 from cotan.lax._arithmetic import add_p
 
 _NOT_LANE_WISE = IN_MEMORY | {"view", "iota", "pad", "update", "reduce", "dot", "copy"}
@@ -176,6 +177,13 @@ def _while(w: Walker, eqn: JaxprEqn, *args: Parts) -> list[Parts]:
         if sliced_test is not None and (sliced_step := _lane_wise(graph, initial, step)) is not None:
             return _grouped(_repeat_in_slices(graph, width, initial, sliced_test, sliced_step), state)
     return _grouped(_repeat_while(graph, initial, test, step), state)
+
+
+def choose(graph: Graph, index: Node, shape: Shape, dtype: str, ways: Sequence[Callable[[], Node]]) -> Node:
+    """An array that is computed in one of several ways."""
+    initial = [graph.fresh("empty", (), shape, dtype)]
+    blocks = tuple(_block(graph, initial, lambda _, way=way: [way()], False) for way in ways)  # type: ignore[misc]
+    return _run(graph, Control(blocks), initial, index)[0]
 
 
 @rule("cond")
