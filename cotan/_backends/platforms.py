@@ -59,7 +59,7 @@ class Platform(abc.ABC):
         """Like `compile`, for the one equation of an eager operation."""
         return self.compile(jaxpr, (), device)
 
-    def compile_together(self, jaxpr: ClosedJaxpr, devices: Sequence[Device]) -> MeshProgram:
+    def compile_together(self, jaxpr: ClosedJaxpr, devices: Sequence[Device], donated: tuple[int, ...]) -> MeshProgram:
         """A per-device program for a mesh. Its collectives are `exchange` equations, which number the devices thus."""
         raise NotImplementedError(f"A mesh of {self.name} devices cannot run programs. Use one device at a time.")
 

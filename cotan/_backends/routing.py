@@ -40,14 +40,12 @@ def program_on(device: Device, jaxpr: ClosedJaxpr, donated: tuple[int, ...] = ()
     return program
 
 
-def _donate(arrays: list[ArrayImpl], buffers: list[Buffer], donated: tuple[int, ...], device: Device) -> None:
-    """Delete the donated arrays. A buffer that anything else can still see is replaced by a copy."""
-    for position in donated:
-        arrays[position].delete()
+def unshare(buffers: list[Buffer], avals: Sequence[Any], donated: Sequence[int], device: Device) -> None:
+    """Replace each donated buffer that anything else can still see by a copy."""
     alone = [object()]
     for position in donated:
         if sys.getrefcount(buffers[position]) > sys.getrefcount(alone[0]):
-            buffers[position] = device.client.copy(buffers[position], arrays[position].aval, device)
+            buffers[position] = device.client.copy(buffers[position], avals[position], device)
 
 
 def _on_host(args: Sequence[Any]) -> list[Any]:
@@ -83,7 +81,9 @@ def execute(
     program = program_on(device, jaxpr, donated, name)
     buffers = [buffer_on(x, device) for x in arrays]
     if donated:
-        _donate(arrays, buffers, donated, device)
+        for position in donated:
+            arrays[position].delete()
+        unshare(buffers, jaxpr.in_avals, donated, device)
     return [
         DeviceArray(atom.aval, buffer, device, sharding) for atom, buffer in zip(jaxpr.jaxpr.outvars, program(buffers))
     ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cotan._core import errors
-from cotan._core.array import to_array, typeof
+from cotan._core.array import typeof
 from cotan._core.avals import same_type
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr
@@ -25,22 +25,18 @@ def involves_mesh(closed: ClosedJaxpr, args: Sequence[Any]) -> bool:
     return any(type(x) is ShardedArray for x in args) or bool(meshes_of(closed))
 
 
-def _run(closed: ClosedJaxpr, args: Sequence[Any], interpret: bool = False) -> list[Any]:
+def _run(closed: ClosedJaxpr, args: Sequence[Any], interpret: bool = False, donated: tuple[int, ...] = ()) -> list[Any]:
     for x, aval in zip(args, closed.in_avals, strict=True):
         if isinstance(x, Tracer):
             raise errors.leaked_tracer(x)
         if not same_type(typeof(x), aval):  # native code trusts these types
             raise TypeError(f"A program that was compiled for an argument of type {aval} was given {typeof(x)}.")
-    return program_for(closed, [x._sharding if type(x) is ShardedArray else None for x in args])(args, interpret)
+    program = program_for(closed, [x._sharding if type(x) is ShardedArray else None for x in args])
+    return program(args, interpret, donated)
 
 
 def execute_on_mesh(closed: ClosedJaxpr, args: Sequence[Any], donated: Sequence[int]) -> list[Any] | None:
-    if not involves_mesh(closed, args):
-        return None
-    outputs = _run(closed, args)
-    for position in donated:
-        to_array(args[position]).delete()
-    return outputs
+    return _run(closed, args, donated=tuple(donated)) if involves_mesh(closed, args) else None
 
 
 @functools.lru_cache(4096)

@@ -186,18 +186,33 @@ class Program:
             return x.blocks()
         return distribute(x, sharding.update(mesh=with_devices(sharding.mesh, *self.grid.meshes))).blocks()
 
-    def _on_accelerators(self, devices: Sequence[Any], blocks: list[dict[Any, Any]]) -> list[list[DeviceArray]]:
-        platform = devices[0].client
+    def on_accelerators(self, donated: tuple[int, ...] = ()) -> tuple[Any, list[Any]]:
+        """The program compiled for the grid's devices, and each one's position as a buffer."""
+        devices: Any = self.grid.devices
+        platform, key = devices[0].client, (settings.key, events.recorder is not None, donated)
         if any(device.client is not platform for device in devices):
             raise ValueError(with_user_line(f"A mesh needs devices of one kind, but this one has {list(devices)}."))
-        key = settings.key, events.recorder is not None
         if key not in self._executables:
             aval = self.local.in_avals[0]
             positions = [platform.put(np.array(n, np.int32), aval, device) for n, device in enumerate(devices)]
-            program = routing.compiled(self.local, platform.compile_together, devices)
+            program = routing.compiled(self.local, platform.compile_together, devices, tuple(n + 1 for n in donated))
             self._executables[key] = program, positions
-        program, positions = self._executables[key]
-        inputs = [[first, *[block[device].buffer() for block in blocks]] for first, device in zip(positions, devices)]
+        return self._executables[key]
+
+    def _on_accelerators(
+        self, devices: Sequence[Any], args: Sequence[Any], donated: tuple[int, ...]
+    ) -> list[list[Any]]:
+        program, positions = self.on_accelerators(donated)
+        inputs = [[first] for first in positions]
+        for x, sharding in zip(args, self.in_shardings):
+            blocks = self._blocks(x, sharding)
+            for buffers, device in zip(inputs, devices):
+                buffers.append(blocks[device].buffer())
+            del blocks
+        for position in donated:
+            to_array(args[position]).delete()
+        for buffers, device in zip(inputs, devices):
+            routing.unshare(buffers, self.local.in_avals, [n + 1 for n in donated], device)
         return [
             [DeviceArray(aval, buffer, device) for aval, buffer in zip(self.local.out_avals, buffers)]
             for device, buffers in zip(devices, program(inputs))
@@ -218,18 +233,23 @@ class Program:
                 return list(map(work, mine))
             return run_together(len(devices), work)
 
-    def __call__(self, args: Sequence[Any], interpret: bool = False) -> list[ShardedArray]:
+    def __call__(
+        self, args: Sequence[Any], interpret: bool = False, donated: tuple[int, ...] = ()
+    ) -> list[ShardedArray]:
+        """The results. The arguments at the positions in `donated` are deleted."""
         devices = self.grid.devices
         if devices is None:
             raise ValueError(
                 with_user_line(f"{self.grid.meshes[0]} has no devices to run on. Put a Mesh in force with set_mesh.")
             )
-        blocks = list(map(self._blocks, args, self.in_shardings))
         mine = [n for n, device in enumerate(devices) if device.process_index == job.index]
         if any(device.client for device in devices):
-            results = self._on_accelerators(devices, blocks)
+            results = self._on_accelerators(devices, args, donated)
         else:
+            blocks = list(map(self._blocks, args, self.in_shardings))
             results = self._on_cpus(devices, mine, blocks, interpret or settings.cotan_interpret)
+            for position in donated:
+                to_array(args[position]).delete()
         return [
             ShardedArray(aval, sharding, {devices[position]: found[n] for position, found in zip(mine, results)})
             for n, (aval, sharding) in enumerate(zip(self.out_avals, self.out_shardings))

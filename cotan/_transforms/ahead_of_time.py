@@ -213,8 +213,8 @@ class Lowered(_Planned):
         if self._is_stablehlo(dialect):
             from cotan._backends.xla.module import lower
 
-            name = function_name(self._function)
-            return lower(self._program, name, self._donated, replicas=self._replicas, located=debug_info).text
+            name, donated = function_name(self._function), self.donate_argnums if self._replicas else self._donated
+            return lower(self._program, name, donated, replicas=self._replicas, located=debug_info).text
         if dialect == "llvm":
             return self._lowering.module.text()
         return listing.graph_text(self._lowering.nodes, self._lowering.graph)

@@ -52,7 +52,9 @@ class MeshCompiled(_OnMesh, Compiled):
     def __init__(self, parts: Sequence[Any], partitioned: Program, place: Placement) -> None:
         super(Compiled, self).__init__(*parts, place)
         self._partition(partitioned)
-        self._executable = partitioned.executable() if place.backend == "cpu" else partitioned.on_accelerators()[0]
+        self._executable = (
+            partitioned.executable() if place.backend == "cpu" else partitioned.on_accelerators(self.donate_argnums)[0]
+        )
 
     @property
     def input_shardings(self) -> Any:
@@ -77,11 +79,11 @@ class MeshCompiled(_OnMesh, Compiled):
         ):
             return super().__call__(*args, **kwargs)  # which says what is wrong
         program = self._partitioned
-        outputs = program(list(map(put_on_mesh, [*self._staged.captured, *leaves], program.in_shardings)))
+        placed = list(map(put_on_mesh, [*self._staged.captured, *leaves], program.in_shardings))
         for position in self.donate_argnums:
-            if hasattr(leaves[position], "delete"):
+            if hasattr(leaves[position], "delete") and leaves[position] is not placed[position]:
                 leaves[position].delete()
-        return self.out_tree.unflatten(outputs)
+        return self.out_tree.unflatten(program(placed, donated=self.donate_argnums))
 
 
 class MeshLowered(_OnMesh, Lowered):

@@ -6,6 +6,7 @@ from typing import Any
 from cotan._core import dtypes, hooks
 from cotan._core.array import to_array
 from cotan._core.avals import ShapedArray
+from cotan._core.devices import current_device
 from cotan._core.primitive import Effect
 from cotan._core.source import with_user_line
 from cotan._core.tree import tree_leaves
@@ -99,11 +100,12 @@ def dce_sink(val: PyTree, *, prevent_mlir_dce: bool = False) -> None:
 def platform_dependent(
     *args: Any, default: Callable[..., Any] | None = None, **per_platform: Callable[..., Any]
 ) -> Any:
-    """Call the function named for the platform that the program will run on, such as `cpu=f`, or else `default`."""
+    """Call the function named for the default device's platform while tracing, such as `cpu=f`, or else `default`."""
     require_callable("platform_dependent", **per_platform)
-    function = per_platform.get("cpu", default)
+    platform = current_device()._backend.removeprefix("xla_")
+    function = per_platform.get(platform, default)
     if function is None:
         raise NotImplementedError(
-            with_user_line(f"platform_dependent has functions for {list(per_platform)}. Add `cpu` or `default`.")
+            with_user_line(f"platform_dependent has functions for {list(per_platform)}. Add `{platform}` or `default`.")
         )
     return function(*args)

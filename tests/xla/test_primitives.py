@@ -49,11 +49,12 @@ def test_moving_data(dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_combining(dtype):
     def combinations(x, at):
-        found = {name: getattr(x.at[at], name)(x[at % 4]) for name in ("add", "multiply", "min", "max")}
+        found = {name: getattr(x.at[at], name)(x[at % 4]) for name in ("min", "max")}
         found |= {name: getattr(lax, name)(x, (0,)) for name in ("reduce_max", "reduce_min")}
         found |= {"sort": lax.sort((x, x[::-1], x[:, ::-1]), num_keys=2), "argmax": lax.argmax(x, 1, "int32")}
         found |= {"dot": lax.dot(x, x.T), "empty": (lax.dot(x[:, :0], x[:0]), lax.reduce_max(x[:0], (0,)))}
         if dtype != "bool":
+            found |= {name: getattr(x.at[at], name)(x[at % 4]) for name in ("add", "subtract", "multiply")}
             found |= {name: getattr(lax, name)(x, (1,)) for name in ("reduce_sum", "reduce_prod")}
             found |= {name: getattr(lax, name)(x, 1, True) for name in ("cumsum", "cummax", "cummin")}
             found["conv"] = lax.conv(x[None], x[None, :, :2], (1,), "SAME")
@@ -164,7 +165,8 @@ def test_random_numbers_are_the_same(impl):
 def test_random_programs(first, xla_devices):
     for seed in range(first, first + 10):
         try:
-            random_programs.check(seed, xla_devices[0])
+            with cotan.default_device(xla_devices[0]):
+                random_programs.check(seed)
         except Exception as error:
             error.add_note(f"The seed is {seed}.")
             raise

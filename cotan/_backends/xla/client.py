@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from cotan._backends.platforms import Buffer, MeshProgram, Platform
+from cotan._backends.platforms import Buffer, Platform
 from cotan._backends.xla import pjrt
 from cotan._backends.xla.module import lower
-from cotan._backends.xla.program import Program, from_tensor, to_tensor
+from cotan._backends.xla.program import OnDevice, OnMesh, from_tensor, to_tensor
 from cotan._core.avals import ShapedArray
 from cotan._core.devices import Device
 from cotan._core.jaxpr import ClosedJaxpr
@@ -21,7 +21,7 @@ class PjrtPlatform(Platform):
 
     def __init__(self, name: str, client: Any) -> None:
         self.name = self.platform = name
-        self._client = client
+        self._is_cpu = name == "xla_cpu"
         self._handles = {Device(x.id, self, x.device_kind): x for x in client.local_devices()}
         self.devices = list(self._handles)
         if not self.devices:
@@ -43,22 +43,20 @@ class PjrtPlatform(Platform):
     def is_ready(self, buffer: Buffer) -> bool:
         return buffer.is_ready()
 
-    def _program(self, jaxpr: ClosedJaxpr, devices: Sequence[Device], **options: Any) -> Program:
-        module = lower(jaxpr, hoists=True, calls_python=self.name == "xla_cpu", **options)
-        return Program(module, devices, tuple(self._handles[device] for device in devices))
+    def compile(self, jaxpr: ClosedJaxpr, donated: tuple[int, ...], device: Device) -> OnDevice:
+        module = lower(jaxpr, donated=donated, hoists=True, calls_python=self._is_cpu)
+        return OnDevice(module, [device], (self._handles[device],))
 
-    def compile(self, jaxpr: ClosedJaxpr, donated: tuple[int, ...], device: Device) -> Program:
-        return self._program(jaxpr, [device], donated=donated)
-
-    def compile_together(self, jaxpr: ClosedJaxpr, devices: Sequence[Device]) -> MeshProgram:
-        program = self._program(jaxpr, devices, replicas=len(devices))
-        return lambda buffers: program.run([given[1:] for given in buffers])  # a replica knows its own position
+    def compile_together(self, jaxpr: ClosedJaxpr, devices: Sequence[Device], donated: tuple[int, ...]) -> OnMesh:
+        given = [position - 1 for position in donated]
+        module = lower(jaxpr, donated=given, replicas=len(devices), hoists=True, calls_python=self._is_cpu)
+        return OnMesh(module, devices, tuple(self._handles[device] for device in devices))
 
     def memory_stats(self, device: Device) -> dict[str, int] | None:
         return self._handles[device].memory_stats()
 
     def _check_shareable(self) -> None:
-        if self.name != "xla_cpu":
+        if not self._is_cpu:
             raise BufferError(f"Arrays on a {self.name} device cannot be shared through DLPack. Use device_get.")
 
     def dlpack_device(self, device: Device) -> tuple[int, int]:

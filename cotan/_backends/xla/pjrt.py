@@ -62,21 +62,13 @@ class TensorType(NamedTuple):
     weak_type: bool = False
 
 
-class _Whole:
-    """What jaxlib asks of a sharding in which each device has a whole array of its own."""
-
-    memory_kind = None
-
-    def _to_xla_hlo_sharding(self, ndim: int) -> Any:
-        return xla.HloSharding.replicate()
+def _sharding_class(base: type) -> type:
+    """One of jaxlib's shardings, with what it expects JAX to have added. Each device has a whole array of its own."""
+    added = {"memory_kind": None, "_to_xla_hlo_sharding": lambda self, ndim: xla.HloSharding.replicate()}
+    return type(base.__name__, (base,), added)
 
 
-class _OnOne(_Whole, xla.SingleDeviceSharding):
-    pass
-
-
-class _OnEach(_Whole, xla.GSPMDSharding):
-    pass
+_OnOne, _OnEach = _sharding_class(xla.SingleDeviceSharding), _sharding_class(xla.GSPMDSharding)
 
 
 def cpu_client(devices: int | None) -> Any:

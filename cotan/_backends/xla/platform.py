@@ -36,5 +36,5 @@ def start(name: str) -> Platform:
     except RuntimeError as error:
         raise RuntimeError(
             f"Unable to initialize backend {name!r} from {library}: {error}\nCheck that the devices are attached, that "
-            "no other process holds them and that the plugin suits this jaxlib. To run elsewhere, set JAX_PLATFORMS=cpu."
+            "no other process holds them and that the plugin suits this jaxlib. Or set JAX_PLATFORMS=cpu."
         ) from None

@@ -48,8 +48,8 @@ def _guarded(callback: Any, errors: list[BaseException], may_stop: bool, *values
 _shared_executable: Callable[..., pjrt.Executable] = functools.lru_cache(256)(pjrt.Executable)
 
 
-class Program:
-    """Call it with a buffer for each input if it is for one device, and otherwise call `run`."""
+class _Loaded:
+    """A module on the devices that have these handles in jaxlib."""
 
     def __init__(self, module: Module, devices: Sequence[Device], handles: tuple[Any, ...]) -> None:
         self._constants = [[buffer_on(x, device) for x in module.constants] for device in devices]
@@ -58,9 +58,6 @@ class Program:
         compile = pjrt.Executable if callbacks else _shared_executable
         self._executable = compile(module.text, handles, _tensor_types(module.outputs), callbacks)
         self._calling_back = threading.RLock() if callbacks else None
-
-    def __call__(self, buffers: list[Buffer]) -> Sequence[Buffer]:
-        return self.run([buffers])[0]
 
     def run(self, buffers: Sequence[list[Buffer]]) -> Sequence[Sequence[Buffer]]:
         inputs = [given + constants for given, constants in zip(buffers, self._constants)]
@@ -94,3 +91,13 @@ class Program:
         """The bytes of the arguments, the results, the results that reuse arguments, and the temporaries."""
         stats = self._executable.loaded.get_compiled_memory_stats()
         return tuple(getattr(stats, f"{part}_size_in_bytes") for part in ("argument", "output", "alias", "temp"))
+
+
+class OnDevice(_Loaded):
+    def __call__(self, buffers: list[Buffer]) -> Sequence[Buffer]:
+        return self.run([buffers])[0]
+
+
+class OnMesh(_Loaded):
+    def __call__(self, buffers: list[list[Buffer]]) -> Sequence[Sequence[Buffer]]:
+        return self.run([given[1:] for given in buffers])  # the first is the position, which a replica knows

@@ -105,7 +105,10 @@ def _last_starts(w: Writer, x: Value, indices: Value, numbers: Any, sizes: Seque
 
 
 def _dimension_numbers(name: str, numbers: Any, indices: Value) -> str:
-    return syntax.record(name, **numbers._asdict(), index_vector_dim=indices.ndim - 1)
+    fields = numbers._asdict()
+    if name == "scatter":
+        fields["input_batching_dims"] = fields.pop("operand_batching_dims")
+    return syntax.record(name, **fields, index_vector_dim=indices.ndim - 1)
 
 
 @rule("gather")

@@ -85,9 +85,10 @@ def _integer_division(operation: str, w: Writer, out: ShapedArray, x: Value, y: 
 def _divide(w: Writer, out: ShapedArray, x: Value, y: Value) -> Any:
     if out.kind in "iu":
         return _integer_division("divide", w, out, x, y)
-    # XLA would multiply by the rounded reciprocal, and 49 / 49 would not be 1.
-    inexact = out.kind == "f" and y.known is not None and abs(math.frexp(float(y.known))[0]) != 0.5
-    return _apply("divide", w, out, x, _hidden(w, y) if inexact else y)
+    if out.kind == "f" and (y.known is None or abs(math.frexp(float(y.known))[0]) != 0.5):
+        # XLA would multiply by the rounded reciprocal of a divisor that repeats, and 49 / 49 would not be 1.
+        y = where(Term(x) != Term(x), Term(x), Term(y)).value
+    return _apply("divide", w, out, x, y)
 
 
 @rule("rem")

@@ -45,12 +45,14 @@ def combiner(w: Writer, how: str, dtype: DType) -> str:
 def _combined(w: Writer, operation: str, how: str, out: ShapedArray, x: Value, **attributes: Any) -> Any:
     """A `reduce` or a `reduce_window`. Sums and products of narrow floats are rounded only at the end."""
     x = widened(x) if how in ("max", "min") else cast(x, dtypes.wider(x.dtype) or x.dtype)
-    start = w.filled(ShapedArray((), x.dtype), _identity(how, x.dtype if x.size else out.dtype))
+    start = w.filled(ShapedArray((), x.dtype), _identity(how, x.dtype))
     regions = [combiner(w, how, x.dtype)]
     return cast(w.op(operation, x, start, out=out.update(dtype=x.dtype), regions=regions, **attributes), out.dtype)
 
 
 def _reduction(how: str, w: Writer, out: ShapedArray, x: Value, *, axes: Shape, **params: Any) -> Any:
+    if not x.size:
+        return w.filled(out, _identity(how, out.dtype).real)
     return _combined(w, "reduce", how, out, x, dimensions=sorted(axes))
 
 
