@@ -11,6 +11,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis, canonicalize_shape
+from cotan._core.sizes import typical
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, Shape
 from cotan.numpy._promotion import as_array, promote_dtypes_inexact, to_inexact_array
@@ -54,7 +55,7 @@ def _cubic(distance: Array, slope: float) -> Array:
 def _cubic_with_edges_repeated(centres: Array, pixels: Array) -> Array:
     """PyTorch's weights. An edge pixel also gets those of the places beyond it."""
     weights = _cubic(abs(centres - pixels), -0.75)
-    for edge, outwards in (0.5, -1), (len(pixels) - 0.5, 1):
+    for edge, outwards in (0.5, -1), (pixels.shape[0] - 0.5, 1):
         beyond = sum(_cubic(abs(centres - (edge + step * outwards)), -0.75) for step in (1, 2, 3))
         weights += jnp.where(pixels == edge, beyond, 0)
     return weights
@@ -94,7 +95,7 @@ def _resampled(
 ) -> Array:
     """Resample each axis of `maps` by its (scale, shift). Those that shrink most go first, which leaves least work."""
     wide = dtypes.float64 if dtypes.to_real(x.dtype) == dtypes.float64 else dtypes.float32
-    for axis in sorted(maps, key=lambda axis: shape[axis] / max(x.shape[axis], 1)):
+    for axis in sorted(maps, key=lambda axis: typical(shape[axis]) / max(typical(x.shape[axis]), 1)):
         scale, shift = maps[axis]
         weights = _weights(x.shape[axis], shape[axis], scale, shift, method, antialias, wide).astype(x.dtype)
         x = jnp.moveaxis(lax.dot_general(x, weights, (((axis,), (0,)), ((), ())), precision), -1, axis)

@@ -8,6 +8,7 @@ import numpy as np
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
+from cotan._core.sizes import is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, DType
@@ -34,7 +35,7 @@ def _segment_reduction(name: str, kind: str, identity: Callable[[DType], Any], d
         advice = f"{public_name} needs a static num_segments, since that fixes the result's shape."
         if num_segments is None:
             num_segments = concrete_or_error(np.asarray, ids, advice).astype(np.int64).max(initial=-1) + 1
-        count = concrete_or_error(int, num_segments, advice)
+        count = num_segments if is_symbolic(num_segments) else concrete_or_error(int, num_segments, advice)
         if count < 0:
             raise ValueError(with_user_line(f"num_segments must be non-negative, got {count}."))
         shape, index = (count, *data.shape[ids.ndim :]), (ids,)

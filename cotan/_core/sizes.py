@@ -43,7 +43,10 @@ class bint(dtypes.ExtendedDType):
 
 def is_symbolic(*sizes: Any) -> bool:
     """Whether any of these is a symbolic size."""
-    return any(isinstance(size, SymbolicSize) for size in sizes)
+    for size in sizes:  # quicker than `any`, and every slice asks
+        if isinstance(size, SymbolicSize):
+            return True
+    return False
 
 
 def as_size(size: Any) -> Any:
@@ -62,6 +65,15 @@ def definitely(compare: Callable[[Any, Any], Any], a: Any, b: Any) -> bool:
 def at_most(a: Any, b: Any) -> bool:
     """Whether `a <= b` is known. A short cut for small sizes asks this."""
     return a <= b if type(a) is type(b) is int else definitely(operator.le, a, b)
+
+
+def typical(size: Any) -> int:
+    """A size, or a likely value of a symbolic one, for choosing among ways that all give the right result."""
+    if not isinstance(size, SymbolicSize):
+        return size
+    from cotan._core.symbolic import evaluate
+
+    return max(evaluate(size, collections.defaultdict(lambda: 128)), 2)
 
 
 def fits_int32(size: Any) -> bool:

@@ -1,11 +1,11 @@
 """`vmap`, as users call it."""
 
 import collections
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from cotan._core.array import typeof
+from cotan._core.sizes import as_size
 from cotan._core.source import with_user_line
 from cotan._core.tree import PyTreeDef, broadcast_prefix, leaf_paths, tree_flatten, tree_leaves
 from cotan._core.typing import PyTree
@@ -109,7 +109,7 @@ def vmap(
     _check_specs("in_axes", in_axes)
     _check_specs("out_axes", out_axes)
     if axis_size is not None and type(axis_size) not in batching.make_iota_handlers:
-        axis_size = operator.index(axis_size)
+        axis_size = as_size(axis_size)
         if axis_size < 0:
             raise ValueError(with_user_line(f"vmap axis_size cannot be negative, but got {axis_size}."))
     if spmd_axis_name is not None and not isinstance(spmd_axis_name, tuple):

@@ -99,7 +99,8 @@ def materialise(tangent: Any) -> Any:
     """A tangent as users get it: an array, or a NumPy array of dtype float0 for an integer's."""
     if type(tangent) is not Zero:
         return to_array(tangent)
-    return np.zeros(tangent.aval.shape, dtypes.float0) if tangent.aval.kind == "0" else hooks.zeros(tangent.aval)
+    aval = tangent.aval
+    return np.zeros(aval.shape, dtypes.float0) if aval.kind == "0" and type(aval.size) is int else hooks.zeros(aval)
 
 
 def add_tangents(x: Any, y: Any) -> Any:

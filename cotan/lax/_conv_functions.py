@@ -1,13 +1,13 @@
 """Convolutions as users call them: named layouts and paddings, transposed and unshared kernels, and patches."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 from cotan._core import dtypes
 from cotan._core.array import Array, typeof
 from cotan._core.sharding import with_out_sharding
+from cotan._core.sizes import as_size
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike, Shape
 from cotan.lax import _logic, _shapes
@@ -133,8 +133,8 @@ def conv_general_dilated(
         lhs_dilation=spacing,
         rhs_dilation=spread,
         dimension_numbers=numbers,
-        feature_group_count=operator.index(feature_group_count),
-        batch_group_count=operator.index(batch_group_count),
+        feature_group_count=as_size(feature_group_count),
+        batch_group_count=as_size(batch_group_count),
         precision=canonicalize_precision(precision),
         preferred_element_type=None if preferred_element_type is None else dtypes.checked(preferred_element_type),
         out_sharding=None,

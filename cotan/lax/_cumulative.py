@@ -17,6 +17,7 @@ from cotan.interpreters import ad
 from cotan.lax import _arithmetic, _creation, _reductions, _shapes, _slicing
 from cotan.lax import _formula as F
 from cotan.lax._builtin import Builtin
+from cotan.lax._elementwise import widen
 from cotan.lax._geometry import padded
 from cotan.lax._scan import scan
 from cotan.lax._typed import cast, over_rows
@@ -62,6 +63,7 @@ class Cumulative(Builtin):
         return x
 
     def reference(self, x: np.ndarray, *, axis: int, reverse: bool) -> np.ndarray:
+        x = widen(x)
         dtype = self.running_dtype(x.dtype)
         out = self.ufunc.accumulate(np.flip(x, axis) if reverse else x, axis, dtype)
         return np.flip(out, axis) if reverse else out

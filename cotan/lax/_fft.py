@@ -10,12 +10,15 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import Array, to_array
 from cotan._core.avals import ShapedArray, canonicalize_shape
+from cotan._core.sizes import max_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, Shape
 from cotan.interpreters import ad, batching
 from cotan.lax._arithmetic import mul
 from cotan.lax._builtin import Builtin
 from cotan.lax._convert import conj, convert
+from cotan.lax._formula import Term
+from cotan.lax._typed import counting
 
 __all__ = ["FftType", "fft", "fft_p"]
 
@@ -34,10 +37,10 @@ def _halved(shape: Shape) -> Shape:
     return (*shape[:-1], shape[-1] // 2 + 1 if shape[-1] else 0)
 
 
-def _multiplicities(spectrum: ShapedArray, length: int) -> np.ndarray:
+def _multiplicities(spectrum: ShapedArray, length: int) -> Term:
     """How many frequencies each entry of half a spectrum stands for."""
-    k = np.arange(spectrum.shape[-1]).reshape(*[1] * (spectrum.ndim - 1), -1)
-    return np.where((k == 0) | (2 * k == length), 1.0, 2.0)
+    k = Term(counting((*[1] * (spectrum.ndim - 1), spectrum.shape[-1]), spectrum.ndim - 1))
+    return 2 - ((k == 0) | (2 * k == length)).astype(dtypes.to_real(spectrum.dtype))
 
 
 class Fft(Builtin):
@@ -80,14 +83,14 @@ class Fft(Builtin):
             return [None]
         if fft_type in (FftType.FFT, FftType.IFFT):  # Their matrices are symmetric.
             return [self.bind(cotangent, fft_type=fft_type, fft_lengths=fft_lengths)]
-        size = max(math.prod(fft_lengths), 1)
+        size = max_dim(math.prod(fft_lengths), 1)
         if fft_type == FftType.RFFT:
             spectrum = to_array(cotangent)
             weights = size / _multiplicities(spectrum.aval, fft_lengths[-1])
-            weighted = mul(conj(spectrum), weights.astype(spectrum.dtype))
+            weighted = mul(conj(spectrum), weights.astype(spectrum.dtype).value)
             return [self.bind(weighted, fft_type=FftType.IRFFT, fft_lengths=fft_lengths)]
         spectrum = self.bind(cotangent, fft_type=FftType.RFFT, fft_lengths=fft_lengths)
-        return [mul(conj(spectrum), (_multiplicities(x.aval, fft_lengths[-1]) / size).astype(spectrum.dtype))]
+        return [mul(conj(spectrum), (_multiplicities(x.aval, fft_lengths[-1]) / size).astype(spectrum.dtype).value)]
 
     def batch(self, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[Any, int]:
         return self.bind(batching.moveaxis(args[0], dims[0], 0), **params), 0

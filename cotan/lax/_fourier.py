@@ -15,6 +15,7 @@ import numpy as np
 from cotan import lax
 from cotan._core.array import Array, ArrayImpl, scalar_like
 from cotan._core.avals import ShapedArray
+from cotan._core.sizes import is_symbolic
 from cotan._core.typing import Shape
 from cotan.interpreters.batching import moveaxis
 
@@ -197,7 +198,7 @@ def _in_blocks(function: Callable[[Parts], Parts], z: Parts, as_rows: bool) -> P
     n, columns = z[0].shape
     line = _LINE // z[0].dtype.itemsize
     count = -(-columns // (line * max(1, _BLOCK // (n * _LINE))))
-    if count < 2 or n > _LONGEST_COLUMNS:
+    if is_symbolic(count) or count < 2 or n > _LONGEST_COLUMNS:
         return function(z)
     width = line * -(-columns // (count * line))
     blocks = [moveaxis(lax.reshape(_pad(x, 1, 0, count * width - columns), (n, count, width)), 1, 0) for x in z]

@@ -9,7 +9,7 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import ArrayImpl, scalar, scalar_like, typeof
 from cotan._core.avals import ShapedArray
-from cotan._core.sizes import at_most, is_symbolic
+from cotan._core.sizes import at_most, typical
 from cotan.lax import _creation, _reductions, _shapes, _slicing
 from cotan.lax import _formula as F
 from cotan.lax._addressing import PROMISE_IN_BOUNDS, ScatterDimensionNumbers
@@ -80,8 +80,7 @@ def _by_counting(keys: Sequence[Term], arrays: Sequence[Any]) -> list[Any]:
 def _radix_sort(arrays: Sequence[Any], key_of: Callable[[Any], Term], width: int, lowest: int = 0) -> list[Any]:
     """Sort vectors stably by `width` bits of `key_of(arrays[0])`, from bit `lowest` up, one digit at a time."""
     length = typeof(arrays[0]).shape[0]
-    likely = 1024 if is_symbolic(length) else length
-    bits = min(range(1, _MOST_DIGIT_BITS + 1), key=lambda bits: -(-width // bits) * (2 * likely + (1 << bits)))
+    bits = min(range(1, _MOST_DIGIT_BITS + 1), key=lambda bits: -(-width // bits) * (2 * typical(length) + (1 << bits)))
     position_type = index_dtype(length)
 
     def one_pass(arrays: Sequence[Any], number: Any) -> tuple[list[Any], None]:

@@ -13,6 +13,7 @@ from cotan._core.array import scalar, scalar_like, typeof
 from cotan._core.avals import ShapedArray, unmapped_aval
 from cotan._core.jaxpr import ClosedJaxpr, Var, memoised
 from cotan._core.lists import merge, partition, select, split_list
+from cotan._core.sizes import typical
 from cotan._core.source import with_user_line
 from cotan._core.staging import trace_closed
 from cotan.interpreters import ad
@@ -136,7 +137,7 @@ def reverse_steps(
 ) -> list[Any]:
     """Apply `cotangents = backward(state, cotangents)` to the state before each forward step, last first."""
     size = sum(typeof(x).nbytes for x in state)
-    slots = min(max(_CHECKPOINT_BYTES // max(size, 1), FEWEST_SLOTS), MOST_SLOTS)
+    slots = min(max(_CHECKPOINT_BYTES // max(typical(size), 1), FEWEST_SLOTS), MOST_SLOTS)
     # Under vmap every lane follows the longest one's schedule, so that the stack is indexed alike in all of them.
     longest = lanes.lane_max_p.bind(steps)
     first = [scalar(0, _COUNT), *state]  # a checkpoint is a position and the state there

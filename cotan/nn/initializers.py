@@ -106,7 +106,7 @@ def _fans(shape: Shape, in_axis: _Axes, out_axis: _Axes, batch_axis: _Axes) -> d
         "fan_in": fan_in,
         "fan_out": fan_out,
         "fan_avg": (fan_in + fan_out) / 2,
-        "fan_geo_avg": math.sqrt(fan_in * fan_out),
+        "fan_geo_avg": (fan_in * fan_out) ** 0.5,
     }
 
 

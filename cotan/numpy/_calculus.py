@@ -9,6 +9,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
+from cotan._core.sizes import is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
@@ -16,13 +17,14 @@ from cotan.lax._call import composite
 from cotan.numpy._arithmetic import require_real
 from cotan.numpy._promotion import as_array, as_arrays, convert, promote_dtypes_inexact, to_inexact_array
 from cotan.numpy._reductions import Axis, reduced_axes
+from cotan.numpy._spans import span_of
 
 __all__ = ["diff", "ediff1d", "gradient", "interp", "trapezoid", "unwrap"]
 
 
 def _part(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
-    start, stop, _ = slice(start, stop).indices(x.shape[axis])
-    return lax.slice_in_dim(x, start, max(start, stop), axis=axis)
+    span = span_of(slice(start, stop), x.shape[axis])
+    return lax.slice_in_dim(x, span.start, span.limit, axis=axis)
 
 
 def diff(a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None) -> Array:
@@ -38,7 +40,7 @@ def diff(a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, ap
         edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
         pieces = as_arrays("diff", *[x for x in (prepend, a, append) if x is not None])
         a = jnp.concatenate([x if x.ndim else jnp.broadcast_to(x, edge) for x in pieces], axis)
-    for _ in range(min(n, a.shape[axis])):
+    for _ in range(n if is_symbolic(a.shape[axis]) else min(n, a.shape[axis])):
         a = (lax.ne if a.aval.kind == "b" else lax.sub)(_part(a, axis, 1, None), _part(a, axis, None, -1))
     return a
 
@@ -122,7 +124,7 @@ def unwrap(p: ArrayLike, discont: ArrayLike = None, axis: int = -1, period: Arra
 @composite
 def _along_segments(x: Array, xp: Array, fp: Array) -> Array:
     """Linear interpolation that continues the first and last segments."""
-    after = jnp.clip(jnp.searchsorted(xp, x, side="right"), 1, len(xp) - 1)
+    after = jnp.clip(jnp.searchsorted(xp, x, side="right"), 1, xp.size - 1)
     before = jnp.maximum(after - 1, 0)
     x0, x1, f0, f1 = (values.at[index].get(mode="clip") for values in (xp, fp) for index in (before, after))
     flat = x0 == x1

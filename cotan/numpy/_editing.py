@@ -12,6 +12,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
 from cotan._core.config import settings
+from cotan._core.sizes import is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, concrete_or_error
 from cotan._core.typing import ArrayLike
@@ -21,6 +22,7 @@ from cotan.numpy._axes import axis_tuple, moveaxis, ravel
 from cotan.numpy._conversion import asarray
 from cotan.numpy._index_plan import check_bounds, positions
 from cotan.numpy._promotion import as_array, as_arrays, common_shape
+from cotan.numpy._spans import span_of
 from cotan.numpy._take import along_axis_arguments, integer_indices, take, where, wrapped
 
 __all__ = ["delete", "fill_diagonal", "insert", "place", "put", "put_along_axis", "resize", "trim_zeros"]
@@ -49,12 +51,12 @@ def delete(arr: ArrayLike, obj: Any, axis: int | None = None, *, assume_unique_i
             return take(x, _unused_positions(positions(ravel(index), size, True), size), axis, mode="clip")
         obj = concrete_or_error(np.asarray, index, "To delete traced positions, pass assume_unique_indices=True.")
         if obj.dtype != bool and not obj.ndim:
-            position = canonicalize_axis(obj, size)
+            position = int(obj) + size * (int(obj) < 0) if is_symbolic(size) else canonicalize_axis(obj, size)
             obj = slice(position, position + 1)
         elif obj.dtype != bool:
             check_bounds(obj, axis, x.shape, True)
-    if isinstance(obj, slice) and (span := range(size)[obj]) and span.step == 1:
-        sides = lax.slice_in_dim(x, 0, span.start, 1, axis), lax.slice_in_dim(x, span.stop, size, 1, axis)
+    if isinstance(obj, slice) and (span := span_of(obj, size)).length and span.stride == 1:
+        sides = lax.slice_in_dim(x, 0, span.start, 1, axis), lax.slice_in_dim(x, span.limit, size, 1, axis)
         return lax.concatenate(sides, axis)
     kept = np.ones(size, bool)
     kept[obj] = False
@@ -72,7 +74,7 @@ def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None)
     values = values if index.ndim else moveaxis(values, 0, axis)
     index = jnp.clip(positions(ravel(index if index.size else index.astype(int)), size, True), 0, size)
     # Each new element also moves along by one for every new element that goes before it.
-    if len(index) == 1:
+    if index.size == 1:
         targets = index + lax.iota(index.dtype, values.shape[axis])
     else:
         targets = index.at[jnp.argsort(index, stable=True)].add(lax.iota(index.dtype, len(index)))

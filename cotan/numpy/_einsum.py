@@ -10,6 +10,7 @@ from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.sharding import with_out_sharding
+from cotan._core.sizes import typical
 from cotan._core.source import with_user_line
 from cotan._core.typing import DType, DTypeLike, Shape
 from cotan.lax._typed import cast, counting, zero_unless
@@ -170,7 +171,8 @@ def _best_path(subscripts: str, shapes: tuple[Shape, ...], optimize: Any) -> lis
     terms, output, sizes = _parse(subscripts, shapes)
     letters = {label: _letter(number) for number, label in enumerate(sizes)}
     *texts, result = ("".join(letters[label] for label in term) for term in (*terms, output))
-    return opt_einsum.contract_path(f"{','.join(texts)}->{result}", *shapes, shapes=True, optimize=optimize)[0]
+    likely = [tuple(map(typical, shape)) for shape in shapes]
+    return opt_einsum.contract_path(f"{','.join(texts)}->{result}", *likely, shapes=True, optimize=optimize)[0]
 
 
 def einsum(

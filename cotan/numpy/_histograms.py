@@ -13,6 +13,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.sharding import with_out_sharding
+from cotan._core.sizes import as_size
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
@@ -66,7 +67,7 @@ def bincount(
         largest = int(concrete_or_error(np.asarray, values, hint).max()) if values.size else -1
         length = max(concrete_or_error(operator.index, minlength, hint), max(largest, 0) + 1 if values.size else 0)
     bins = cast(values, dtypes.int32) if values.dtype == dtypes.bool_ else jnp.maximum(values, 0)
-    return _totals(bins, _weights("bincount", weights, values.shape), concrete_or_error(operator.index, length, hint))
+    return _totals(bins, _weights("bincount", weights, values.shape), concrete_or_error(as_size, length, hint))
 
 
 def histogram_bin_edges(

@@ -9,7 +9,7 @@ import numpy as np
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
-from cotan._core.sizes import fits_int32
+from cotan._core.sizes import at_most, fits_int32
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, DTypeLike
@@ -34,7 +34,7 @@ def ix_(*args: ArrayLike) -> tuple[Array, ...]:
 
 def _able_to_hold(x: Array, count: int) -> Array:
     """`x`, widened if its dtype cannot hold `count`."""
-    if not dtypes.is_integer(x.dtype) or count <= dtypes.iinfo(x.dtype).max:
+    if not dtypes.is_integer(x.dtype) or at_most(count, dtypes.iinfo(x.dtype).max):
         return x
     return convert(x, dtypes.int32 if fits_int32(count) else dtypes.int64)
 
@@ -68,7 +68,7 @@ def ravel_multi_index(
     dtype = dtypes.result_type(int, *coordinates) if dtype is None else user_dtype("ravel_multi_index", dtype)
     if not dtypes.is_integer(dtype) or any(x.aval.kind not in "biu" for x in coordinates):
         raise ValueError(with_user_line(f"Coordinates must be integers, got {[x.aval for x in coordinates]}."))
-    if math.prod(sizes) - 1 > dtypes.iinfo(dtype).max:
+    if at_most(int(dtypes.iinfo(dtype).max) + 2, math.prod(sizes)):
         raise ValueError(with_user_line(f"Positions in shape {sizes} do not fit in {dtype}. Pass a wider dtype."))
     flat = convert(0, dtype)
     for x, size in list(zip(coordinates, sizes))[:: 1 if order == "C" else -1]:

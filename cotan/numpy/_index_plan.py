@@ -263,6 +263,8 @@ def selection_of(source: Shape, index: Any, *, clip: bool, wrap: bool, check: bo
     """What `index` selects, remembered if it is made of plain numbers. `check` lets `cotan_check_bounds` apply."""
     if check and settings.cotan_check_bounds:
         return Selection(source, index, clip, wrap, True)
+    if is_symbolic(*source):  # With a symbolic size, even a plain position may be traced.
+        return Selection(source, index, clip, wrap, False)
     entries = []
     for entry in index if type(index) is tuple else (index,):
         if type(entry) is slice and _STATIC.issuperset(map(type, bounds := (entry.start, entry.stop, entry.step))):

@@ -12,7 +12,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array, to_array
 from cotan._core.avals import canonicalize_axis
 from cotan._core.sharding import with_out_sharding
-from cotan._core.sizes import is_symbolic, max_dim, min_dim
+from cotan._core.sizes import is_symbolic, min_dim
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, DTypeLike
@@ -167,7 +167,8 @@ def _split(name: str, ary: ArrayLike, where: Any, axis: int, uneven: bool = Fals
     if rest and not uneven:
         message = f"array split does not result in an equal division: {length} into {count}. Use array_split."
         raise ValueError(with_user_line(message))
-    return list(lax.split(x, [each + min_dim(max_dim(rest - part, 0), 1) for part in range(count)], axis))
+    starts = [part * each + min_dim(part, length - count * each) for part in range(count)]
+    return list(lax.split(x, [stop - start for start, stop in itertools.pairwise([*starts, length])], axis))
 
 
 def split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Array]:

@@ -10,6 +10,7 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
+from cotan._core.sizes import as_size, is_symbolic, max_dim, min_dim
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, concrete_or_error
 from cotan._core.tree import tree_leaves, tree_map
@@ -37,12 +38,12 @@ def _per_side(values: Any, ndim: int, name: str) -> list[tuple[Any, Any]]:
 
 def _static_counts(values: Any, ndim: int, name: str) -> list[tuple[int, int]]:
     advice = f"It arose in the '{name}' argument of jnp.pad."
-    counts = np.asarray(tree_map(lambda leaf: concrete_or_error(np.asarray, leaf, advice), values))
-    if counts.size and counts.dtype.kind not in "iu":
+    counts = np.asarray(tree_map(lambda leaf: concrete_or_error(None, leaf, advice), values))
+    if counts.size and counts.dtype.kind not in "iu" and not is_symbolic(*counts.flat):
         raise TypeError(with_user_line(f"`{name}` must be of integral type, got {values}."))
     if (counts < 0).any():
         raise ValueError(with_user_line(f"`{name}` must not be negative, got {values}. To crop, use a slice."))
-    return [(int(before), int(after)) for before, after in _per_side(counts, ndim, name)]
+    return [(as_size(before), as_size(after)) for before, after in _per_side(np.atleast_1d(counts), ndim, name)]
 
 
 def _end(x: Array, axis: int, after: bool, count: int, skip: int = 0) -> Array:
@@ -66,7 +67,14 @@ def _edge(x: Array, axis: int, after: bool, count: int, option: Any = None) -> A
     return _repeated(_end(x, axis, after, 1), axis, count)
 
 
+def _beyond(x: Array, axis: int, after: bool, count: int) -> Array:
+    """The positions that the padding would have, if the axis went on."""
+    return jnp.arange(count) + (x.shape[axis] if after else -count)
+
+
 def _wrap(x: Array, axis: int, after: bool, count: int, option: None) -> Array:
+    if is_symbolic(count, x.shape[axis]):
+        return jnp.take(x, _beyond(x, axis, after, count), axis, mode="wrap")
     copies = lax.tile(x, replaced((1,) * x.ndim, axis, -(-count // x.shape[axis])))
     return _end(copies, axis, not after, count)
 
@@ -76,6 +84,10 @@ def _mirror(skip: int, x: Array, axis: int, after: bool, count: int, reflect_typ
         raise ValueError(with_user_line(f"reflect_type must be 'even' or 'odd', got {reflect_type!r}."))
     if x.shape[axis] == 1:
         return _edge(x, axis, after, count)
+    if is_symbolic(count, x.shape[axis]) and reflect_type == "even":
+        period = max_dim(2 * (x.shape[axis] - skip), 1)
+        phase = _beyond(x, axis, after, count) % period
+        return jnp.take(x, jnp.minimum(phase, period - 1 + skip - phase), axis, mode="clip")
     # Padding that is longer than the array is a mirror image of what has been made so far.
     images: list[Array] = []
     while count:
@@ -97,7 +109,7 @@ def _ramp(x: Array, axis: int, after: bool, count: int, end_value: Any) -> Array
 def _statistic(name: str, x: Array, axis: int, after: bool, count: int, length: int | None) -> Array:
     if length == 0:
         raise ValueError(with_user_line("stat_length of 0 yields no value for padding"))
-    sample = x if length is None else _end(x, axis, after, min(length, x.shape[axis]))
+    sample = x if length is None else _end(x, axis, after, min_dim(length, x.shape[axis]))
     value = getattr(jnp, name)(sample, axis=axis, keepdims=True)
     value = jnp.round(value) if x.aval.kind in "iu" else value
     return _repeated(convert(value, x.dtype, x.weak_type), axis, count)

@@ -10,6 +10,7 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
+from cotan._core.sizes import is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
@@ -42,7 +43,7 @@ def polyval(p: ArrayLike, x: ArrayLike, *, unroll: int = 16) -> Array:
     """The polynomial's value at `x`, by Horner's rule. More than `unroll` coefficients make a loop."""
     p, x = promote_dtypes(p, x, name="polyval")
     total = jnp.zeros(common_shape(p.shape[1:], x.shape), x.dtype)
-    if len(p) > unroll:
+    if is_symbolic(*p.shape[:1]) or len(p) > unroll:
         return lax.scan(lambda total, coefficient: (total * x + coefficient, None), total, p, unroll=unroll)[0]
     for coefficient in p:
         total = total * x + coefficient
@@ -168,10 +169,10 @@ def polyfit(
     """
     terms = _order("polyfit", deg) + 1
     x, y = promote_dtypes_inexact(x, y, name="polyfit")
-    if x.ndim != 1 or not x.size or y.ndim not in (1, 2) or len(x) != len(y):
+    if x.ndim != 1 or not x.size or y.ndim not in (1, 2) or x.size != y.shape[0]:
         raise TypeError(with_user_line(f"polyfit needs N > 0 values of x and N rows of y; got {x.shape}, {y.shape}."))
     if rcond is None:
-        rcond = len(x) * float(dtypes.finfo(x.dtype).eps)
+        rcond = x.size * float(dtypes.finfo(x.dtype).eps)
     per_row = (-1,) + (1,) * (y.ndim - 1)
     matrix = jnp.vander(x, terms)
     if w is not None:

@@ -1,7 +1,6 @@
 """Finding elements: where they are nonzero, and where they belong in a sorted vector."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, to_array
+from cotan._core.sizes import as_size, max_dim
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
@@ -23,7 +23,7 @@ _METHODS = ("scan", "scan_unrolled", "sort", "compare_all")
 
 
 def static_size(name: str, size: Any) -> int:
-    return concrete_or_error(operator.index, size, f"The `size` of {name} must be known while tracing.")
+    return concrete_or_error(as_size, size, f"The `size` of {name} must be known while tracing.")
 
 
 def true_positions(name: str, mask: Array, size: Any, fill: int = 0) -> tuple[Array, Array | None]:
@@ -58,8 +58,8 @@ def nonzero(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) ->
     indices = []
     for axis, extent in enumerate(x.shape):
         stride = math.prod(x.shape[axis + 1 :])
-        index = flat if stride <= 1 else lax.div(flat, jnp.asarray(stride, flat.dtype))
-        indices.append(lax.rem(index, jnp.asarray(max(extent, 1), flat.dtype)) if axis else index)
+        index = flat if stride in (0, 1) else lax.div(flat, jnp.asarray(stride, flat.dtype))
+        indices.append(lax.rem(index, jnp.asarray(max_dim(extent, 1), flat.dtype)) if axis else index)
     if real is None or fill_value is None:
         return tuple(indices)
     fills = fill_value if isinstance(fill_value, tuple) else (fill_value,) * x.ndim

@@ -11,6 +11,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
+from cotan._core.sizes import at_most, min_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
 from cotan.lax._typed import cast, counting
@@ -58,7 +59,7 @@ def _run_starts(ordered: Array, equal_nan: bool = True) -> Array:
     if equal_nan and dtypes.is_inexact(ordered.dtype):
         differs &= ~(jnp.isnan(later) & jnp.isnan(earlier))
     differs = lax.reduce_or(differs, range(1, ordered.ndim))
-    return lax.pad(differs, True, [(min(len(ordered), 1), 0, 0)])
+    return lax.pad(differs, True, [(min_dim(ordered.shape[0], 1), 0, 0)])
 
 
 def _padded(values: Array, real: Array | None, fill: Any) -> Array:
@@ -70,14 +71,14 @@ def _padded(values: Array, real: Array | None, fill: Any) -> Array:
 
 def _taken(x: Array, positions: Array) -> Array:
     """`x[positions]`, or zeros if there is nothing to take."""
-    return x[positions] if len(x) else lax.full_like(x, 0, shape=positions.shape + x.shape[1:])
+    return x[positions] if x.shape[0] else lax.full_like(x, 0, shape=positions.shape + x.shape[1:])
 
 
 def _selected(name: str, x: Array, mask: Array, size: Any, fill: Any) -> Array:
     """`x[mask]`. The default padding repeats the first element selected, or is zero if there is none."""
     positions, real = true_positions(name, mask, size)
     values = _taken(x, positions)
-    if real is not None and fill is None and len(values):
+    if real is not None and fill is None and values.shape[0]:
         fill = jnp.where(real[0], values[0], lax.full_like(values, 0, shape=()))
     return _padded(values, real, fill)
 
@@ -101,7 +102,7 @@ def unique(
     """
     given = as_array("unique", ar)
     x = given.ravel() if axis is None else jnp.moveaxis(given, canonicalize_axis(axis, given.ndim), 0)
-    length, width = len(x), math.prod(x.shape[1:])
+    length, width = x.shape[0], math.prod(x.shape[1:])
     if not length and size and fill_value is None:
         raise ValueError(with_user_line("unique of an empty array has nothing to pad with. Give a fill_value."))
     if x.ndim == 1 and not (return_index or return_inverse):
@@ -120,7 +121,7 @@ def unique(
         inverse = lax.full_like(order, 0).at[order].set(runs, unique_indices=True)
         results.append(inverse.reshape(given.shape) if axis is None else inverse)
     if return_counts:
-        results.append(jnp.diff(true_positions("unique", starts, len(positions) + 1, length)[0]))
+        results.append(jnp.diff(true_positions("unique", starts, positions.shape[0] + 1, length)[0]))
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -163,7 +164,7 @@ def isin(
         )
     x, candidates = promote_dtypes(element, test_elements, name="isin")
     candidates = candidates.ravel()
-    if not candidates.size or method == "compare_all" or min(x.size, candidates.size) <= _COMPARED:
+    if not candidates.size or method == "compare_all" or at_most(min_dim(x.size, candidates.size), _COMPARED):
         found = lax.reduce_or(lax.expand_dims(candidates, range(1, x.ndim + 1)) == x[None], (0,))
     else:
         candidates = sort(candidates)

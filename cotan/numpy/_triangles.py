@@ -10,7 +10,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, to_array
 from cotan._core.avals import canonicalize_axis
-from cotan._core.sizes import dynamic_size
+from cotan._core.sizes import dynamic_size, is_symbolic, max_dim, min_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike, Shape
 from cotan.lax._bounded import bounds
@@ -48,7 +48,7 @@ def _diagonal_mask(compare: Callable[..., Array], shape: Shape, k: Any) -> Array
     ones = (1,) * (len(shape) - 2)
     row = lax.broadcasted_iota(dtypes.int32, (*ones, rows, 1), len(ones))
     column = lax.broadcasted_iota(dtypes.int32, (*ones, 1, columns), len(ones) + 1)
-    most_rows, most_columns = bounds((rows, columns))
+    most_rows, most_columns = (2**30 if is_symbolic(size) else size for size in bounds((rows, columns)))
     k = max(-most_rows, min(k, most_columns)) if type(k) is int else as_array("k", k)
     if isinstance(k, Array) and (k.shape or k.aval.kind not in "iu"):
         raise ValueError(with_user_line(f"The diagonal k must be an integer scalar, got {k.aval}."))
@@ -60,7 +60,7 @@ def _diagonal_mask(compare: Callable[..., Array], shape: Shape, k: Any) -> Array
 def _matrix_shape(name: str, rows: Any, columns: Any) -> Shape:
     sizes = rows, rows if columns is None else columns
     shape = tuple(dynamic_size(size) or static_int(size, f"size given to jnp.{name}") for size in sizes)
-    if min(bounds(shape)) < 0:
+    if any(size < 0 for size in bounds(shape)):
         raise ValueError(with_user_line(f"negative dimensions are not allowed, got {shape}"))
     return shape
 
@@ -110,7 +110,11 @@ def diagonal(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> A
         raise ValueError(with_user_line(f"axis1 and axis2 must differ, got {axis1} and {axis2}."))
     x = moveaxis(x, (axis1, axis2), (-2, -1))
     rows, columns = x.shape[-2:]
-    count = max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
+    first_row, first_column = max_dim(-offset, 0), max_dim(offset, 0)
+    count = max_dim(0, min_dim(rows - first_row, columns - first_column))
+    if is_symbolic(rows, columns, offset):
+        steps = lax.iota(dtypes.int32, count)
+        return x[..., steps + first_row, steps + first_column]
     # With the rows laid end to end, a diagonal is a strided slice.
     start = max(offset, -offset * columns) if count else 0
     stop = start + (count - 1) * (columns + 1) + 1 if count else 0
@@ -135,7 +139,7 @@ def diagflat(v: ArrayLike, k: int = 0) -> Array:
 
 
 def _spread_diagonally(x: Array, k: int) -> Array:
-    columns = lax.pad(x, zeros(x.aval.update(shape=())), [(max(k, 0), max(-k, 0), 0)])
+    columns = lax.pad(x, zeros(x.aval.update(shape=())), [(max_dim(k, 0), max_dim(-k, 0), 0)])
     return _keep(lax.eq, lax.broadcast(columns, columns.shape), k)
 
 
@@ -153,7 +157,7 @@ def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Arra
     (x,) = promote_dtypes_numeric(x, name="vander")
     if x.ndim != 1:
         raise ValueError(with_user_line(f"vander takes a vector, got shape {x.shape}."))
-    count = _matrix_shape("vander", len(x), N)[1]
+    count = _matrix_shape("vander", x.size, N)[1]
     powers = lax.iota(dtypes.int32 if x.aval.kind == "f" else x.dtype, count)
     return jnp.power(x[:, None], (powers if increasing else powers[::-1])[None])
 

@@ -5,7 +5,6 @@ points: `"backward"` (the default), `"forward"`, or `"ortho"` for its square roo
 """
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, scalar_like
 from cotan._core.avals import canonicalize_axis
+from cotan._core.sizes import as_size
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike
 from cotan.lax._fft import FftType
@@ -56,7 +56,7 @@ def _resolve(name: str, kind: FftType, a: Array, s: Sizes, axes: Sizes) -> tuple
     if s is None:
         lengths = [a.shape[axis] for axis in axes]
         return axes, [*lengths[:-1], max(2 * lengths[-1] - 2, 0)] if kind == FftType.IRFFT and axes else lengths
-    lengths = list(map(operator.index, s))
+    lengths = list(map(as_size, s))
     if len(lengths) != len(axes) or min(lengths, default=0) < 0:
         raise ValueError(
             with_user_line(f"{name} needs a length that is not negative for each of axes {axes}, got {s}.")
@@ -172,7 +172,7 @@ def ihfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None =
 def _frequencies(name: str, n: int, d: ArrayLike, dtype: DTypeLike, device: Any) -> Array:
     if isinstance(n, (list, tuple)) or isinstance(d, (list, tuple)):
         raise ValueError(with_user_line(f"{name} takes one length and one spacing, got n={n} and d={d}."))
-    n, dtype = operator.index(n), dtypes.default_float() if dtype is None else dtype
+    n, dtype = as_size(n), dtypes.default_float() if dtype is None else dtype
     cycles = jnp.arange(n // 2 + 1 if name == "rfftfreq" else n, dtype=np.int32, device=device)
     if name == "fftfreq":
         cycles = jnp.where(cycles < (n + 1) // 2, cycles, cycles - n)

@@ -1,7 +1,7 @@
 """Expressions in `x: f32[b, n]`, `y: f32[b, 4]`, `v: f32[b]`, `i: i32[b]`, `m: f32[b, 3, 3]` and `key`."""
 
 ELEMENTWISE_AND_SIZES = """
-x * b + n; x / x.size; b / 2 + x; x ** n; jnp.sqrt(n) * x; x * n ** -0.5; jnp.array(x.shape); jnp.asarray(b) + i
+x * b + n; x / x.size; b / 2 + x; jnp.tanh(x) ** n; jnp.sqrt(n) * x; x * n ** -0.5; jnp.array(x.shape); jnp.asarray(b) + i
 jnp.array([b, 2.0]); jnp.float32(b) * v; i % b; i < b; b == i; b // (i * i + 1); jnp.where(v > 0, b, 0); np.float32(2) * b
 np.arange(3) * b; jnp.minimum(i, b - 1); jnp.clip(i, 0, b); lax.add(i, b); lax.convert_element_type(b, 'float32')
 jnp.full((b, 2), n); jnp.full_like(x, b); jnp.zeros(b); jnp.ones((2 * b, n + 1)); jnp.zeros_like(x, shape=b); lax.full((b,), b)
@@ -24,7 +24,7 @@ jnp.trace(x); jnp.trace(m, axis1=1, axis2=2); jnp.diag_indices(b); jnp.vander(v,
 
 SHAPES = """
 x.T; x.reshape(-1); x.reshape(n, b); x.reshape(-1, n); y.reshape(2, -1); y.reshape(b, -1, 2); x.ravel('F'); x[1:, 1:].reshape(-1)
-x[2:, 2:].reshape(-1); x[:3, :3].reshape(-1); x[:, None].squeeze(); jnp.broadcast_to(v, (n, b)); jnp.broadcast_arrays(x, v[:, None]); jnp.atleast_3d(x)
+x[2:, 2:].reshape(-1); x[:3, :3].reshape(-1); x[:, None].squeeze(1); jnp.broadcast_to(v, (n, b)); jnp.broadcast_arrays(x, v[:, None]); jnp.atleast_3d(x)
 jnp.concatenate([x, y], 1); jnp.concatenate([x, x]); jnp.concatenate(m); jnp.stack([v, v]); jnp.stack(x, 1); jnp.vstack(x); jnp.hstack(x)
 jnp.column_stack([v, y]); jnp.block([[x, y], [x, y]]); jnp.append(v, 1.0); jnp.split(y, 2, 1); jnp.split(jnp.tile(v, 2), 2); jnp.split(v, [1])
 jnp.array_split(v, 3); jnp.split(x, [b // 2]); jnp.unstack(y, axis=1); jnp.tile(x, (2, b)); jnp.repeat(x, 2, 0); jnp.repeat(v, n)

@@ -68,7 +68,7 @@ def is_vmappable(x: Any) -> bool:
 def make_iota(axis_size: AxisSize) -> Any:
     """The index of each example."""
     handler = make_iota_handlers.get(type(axis_size))
-    return hooks.iota(dtypes.int32, (int(axis_size),), 0) if handler is None else handler(axis_size)
+    return hooks.iota(dtypes.int32, (axis_size,), 0) if handler is None else handler(axis_size)
 
 
 def matchaxis(axis_name: Hashable, sz: int, mesh_axis: Any, src: Any, dst: Any, x: Any, sum_match: bool = False) -> Any:

@@ -10,6 +10,8 @@ from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array, ArrayImpl, to_array
 from cotan._core.avals import ShapedArray
+from cotan._core.errors import InconclusiveDimensionOperation
+from cotan._core.sizes import is_symbolic, typical
 from cotan._core.trace import eval_trace, state
 from cotan._core.typing import DType, Shape
 from cotan.interpreters import batching
@@ -26,7 +28,7 @@ _FULL_BATCH = 256
 
 def is_small(size: int, batch: Shape) -> bool:
     """Whether inline arithmetic beats a call to LAPACK for each matrix."""
-    return size <= _UNROLLED or (size <= _UNROLLED_IN_BATCH and math.prod(batch) >= _FULL_BATCH)
+    return size <= _UNROLLED or (size <= _UNROLLED_IN_BATCH and typical(math.prod(batch)) >= _FULL_BATCH)
 
 
 def square_size(name: str, shape: Shape) -> int:
@@ -101,7 +103,8 @@ class MatrixPrimitive(Builtin):
         batch = self._batch_shape(avals[0])
         cores = [aval.update(shape=aval.shape[len(batch) :]) for aval in avals]
         results = self.results(*cores, **params)
-        check_size(self.name, max(*[core.size for core in cores], *[math.prod(shape) for shape, _ in results]))
+        for count in [core.size for core in cores] + [math.prod(shape) for shape, _ in results]:
+            check_size(self.name, count)
         weak = all(aval.weak_type for aval in avals)
         return self._unflat([avals[0].update((*batch, *shape), dtype, weak) for shape, dtype in results])
 
@@ -178,6 +181,8 @@ class MatrixPrimitive(Builtin):
         if not all(x.size for x in args):
             return self.when_empty(avals, *args, **params)
         batch = self._batch_shape(args[0])
+        if is_symbolic(*[size for x in args for size in x.shape[len(batch) :]]):
+            raise InconclusiveDimensionOperation(f"{self.name} needs matrices of a fixed size.")
         count = math.prod(batch)
         lead = () if count == 1 else (count,)
         operands = [cast(x, np.float32) if _is_half(x.dtype) else x for x in args]

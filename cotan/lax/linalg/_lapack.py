@@ -10,6 +10,7 @@ import numpy as np
 from cotan import lax
 from cotan._core.array import Array, ArrayImpl
 from cotan._core.avals import ShapedArray
+from cotan._core.sizes import at_most
 from cotan._core.typing import DType, Shape
 from cotan.lax._opaque import Foreign, foreign_call_p
 
@@ -57,7 +58,7 @@ def wrapper(routine: str, dtype: np.dtype, library: str = "lapack") -> Any:
 
 def check_size(name: str, count: int) -> None:
     """Refuse a problem whose arrays LAPACK's 32-bit integers cannot index."""
-    if count > _LARGEST_INT:
+    if at_most(_LARGEST_INT + 1, count):
         raise ValueError(
             f"{name} would need an array of {count} elements, and LAPACK can index at most {_LARGEST_INT}. "
             "Split the matrix into blocks, or use an iterative method."

@@ -1,6 +1,5 @@
 """The LU factorisation with row pivoting, and the solution of general systems by it."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from cotan import lax
 from cotan._core.array import Array, scalar_like, to_array
 from cotan._core.avals import ShapedArray
+from cotan._core.sizes import as_size, min_dim
 from cotan._core.typing import ArrayLike
 from cotan.interpreters import ad
 from cotan.lax.linalg._base import MatrixPrimitive, Results, batch_as_columns, batch_in_front, is_small, square_size
@@ -92,7 +92,7 @@ class Lu(MatrixPrimitive):
     multiple_results = True
 
     def results(self, a: ShapedArray) -> Results:
-        return [(a.shape, a.dtype), ((min(a.shape),), INT), (a.shape[:1], INT)]
+        return [(a.shape, a.dtype), ((min_dim(*a.shape),), INT), (a.shape[:1], INT)]
 
     def when_empty(self, avals: Sequence[ShapedArray], *args: Array, **params: Any) -> list[Array]:
         return [*super().when_empty(avals[:2]), iota(avals[2].shape, -1)]
@@ -233,7 +233,7 @@ def lu(x: ArrayLike) -> tuple[Array, Array, Array]:
 
 def lu_pivots_to_permutation(pivots: ArrayLike, permutation_size: int) -> Array:
     """The order that rows have after row `i` is swapped with row `pivots[i]`, for each `i` in turn."""
-    return lu_pivots_to_permutation_p.bind(pivots, permutation_size=operator.index(permutation_size))
+    return lu_pivots_to_permutation_p.bind(pivots, permutation_size=as_size(permutation_size))
 
 
 def solve(a: Array, b: Array) -> Array:

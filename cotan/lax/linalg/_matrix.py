@@ -8,6 +8,7 @@ import numpy as np
 from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array, scalar_like
+from cotan._core.sizes import max_dim, min_dim
 from cotan._core.typing import DType, Shape
 
 
@@ -57,7 +58,7 @@ def where(condition: Array, x: Any, y: Any) -> Array:
     """`select` with broadcasting. One of `x` and `y` may be a Python number."""
     x = x if isinstance(x, Array) else scalar_like(y, x)
     y = y if isinstance(y, Array) else scalar_like(x, y)
-    shape = np.broadcast_shapes(condition.shape, x.shape, y.shape)
+    shape = lax.broadcast_shapes(condition.shape, x.shape, y.shape)
     return lax.select(stretch(condition, shape), stretch(x, shape), stretch(y, shape))
 
 
@@ -94,7 +95,7 @@ def diagonal(x: Array) -> Array:
     """The main diagonal, as a strided slice of the flattened matrix."""
     *batch, m, n = x.shape
     flat = lax.reshape(x, (*batch, m * n))
-    return lax.slice_in_dim(flat, 0, max(0, (min(m, n) - 1) * (n + 1) + 1), n + 1, len(batch))
+    return lax.slice_in_dim(flat, 0, max_dim(0, (min_dim(m, n) - 1) * (n + 1) + 1), n + 1, len(batch))
 
 
 def as_row(v: Array) -> Array:

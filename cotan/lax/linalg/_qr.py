@@ -8,6 +8,7 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import Array, to_array
 from cotan._core.avals import ShapedArray
+from cotan._core.sizes import min_dim
 from cotan._core.typing import ArrayLike
 from cotan.interpreters import ad
 from cotan.lax.linalg._base import MatrixPrimitive, Results
@@ -42,7 +43,7 @@ class Geqrf(MatrixPrimitive):
     multiple_results = True
 
     def results(self, a: ShapedArray) -> Results:
-        return [(a.shape, a.dtype), ((min(a.shape),), a.dtype)]
+        return [(a.shape, a.dtype), ((min_dim(*a.shape),), a.dtype)]
 
     def direct(self, a: np.ndarray) -> list[np.ndarray]:
         return wrapper("geqrf", a.dtype)(a, _BLOCK * a.shape[1])[:2]
@@ -61,7 +62,7 @@ class Geqp3(MatrixPrimitive):
     iterative = True  # a NaN would upset the search for a pivot
 
     def results(self, a: ShapedArray) -> Results:
-        return [(a.shape, a.dtype), ((min(a.shape),), a.dtype), (a.shape[1:], INT)]
+        return [(a.shape, a.dtype), ((min_dim(*a.shape),), a.dtype), (a.shape[1:], INT)]
 
     def when_empty(self, avals: Sequence[ShapedArray], *args: Array, **params: Any) -> list[Array]:
         return [*super().when_empty(avals[:2]), iota(avals[2].shape, -1)]
@@ -120,7 +121,7 @@ class Ormqr(MatrixPrimitive):
     ranks = (2, 1, 2)
 
     def results(self, a: ShapedArray, taus: ShapedArray, c: ShapedArray, *, left: bool, transpose: bool) -> Results:
-        if c.shape[0 if left else 1] != a.shape[0] or taus.size > min(a.shape):
+        if c.shape[0 if left else 1] != a.shape[0] or taus.size > min_dim(*a.shape):
             raise ValueError(
                 f"ormqr cannot apply {taus.size} reflectors from shape {a.shape} on the {'left' if left else 'right'} "
                 f"of shape {c.shape}."
@@ -161,18 +162,18 @@ class Qr(MatrixPrimitive):
 
     def results(self, a: ShapedArray, *, pivoting: bool, full_matrices: bool, use_magma: Any) -> Results:
         m, n = a.shape
-        k = m if full_matrices else min(m, n)
+        k = m if full_matrices else min_dim(m, n)
         return [((m, k), a.dtype), ((k, n), a.dtype), *[((n,), INT)] * pivoting]
 
     def single(self, a: Array, *, pivoting: bool, full_matrices: bool, use_magma: Any) -> list[Array]:
         m = a.shape[-2]
-        k = m if full_matrices else min(a.shape[-2:])
+        k = m if full_matrices else min_dim(*a.shape[-2:])
         packed, taus, *order = (geqp3_p if pivoting else geqrf_p).bind(a)
         return [householder_product(resized(packed, m, k), taus), triu(part(packed, -2, 0, k)), *order]
 
     def derivative(self, a: Array, da: Any, **params: Any) -> tuple[list[Array], list[Any]]:
         results = full_q, full_r, *order = self.bind(a, **params)
-        k = min(a.shape[-2:])
+        k = min_dim(*a.shape[-2:])
         q, r = part(full_q, -1, 0, k), part(full_r, -2, 0, k)
         da = transposed(permute_rows(transposed(to_array(da)), order[0])) if order else to_array(da)
         # Q^H dA inv(R) is a skew-Hermitian Q^H dQ plus an upper triangle with a real diagonal.

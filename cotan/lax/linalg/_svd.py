@@ -10,6 +10,7 @@ from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array, to_array
 from cotan._core.avals import ShapedArray
+from cotan._core.sizes import is_symbolic, min_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
 from cotan.lax.linalg._base import MatrixPrimitive, Results, nan_unless, succeeded
@@ -54,14 +55,15 @@ class Svd(MatrixPrimitive):
     iterative = True
 
     def results(self, a: ShapedArray, *, full_matrices: bool, compute_uv: bool, **params: Any) -> Results:
-        (m, n), k = a.shape, min(a.shape)
+        (m, n), k = a.shape, min_dim(*a.shape)
         if params["subset_by_index"] not in (None, (0, k)):
             raise NotImplementedError(
                 "The svd primitive computes every singular value. Use lax.linalg.svd for a subset."
             )
         if not compute_uv:
             return [((k,), dtypes.to_real(a.dtype))]
-        check_size(self.name, _real_workspace(m, n))
+        if not is_symbolic(m, n):
+            check_size(self.name, _real_workspace(m, n))
         shapes = ((m, m), (n, n)) if full_matrices else ((m, k), (k, n))
         return [((k,), dtypes.to_real(a.dtype)), *[(shape, a.dtype) for shape in shapes]]
 

@@ -8,6 +8,7 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
+from cotan._core.sizes import max_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
 from cotan.lax._custom_derivatives import custom_jvp
@@ -73,7 +74,7 @@ def pinv(
     if not a.size:
         return transposed(a)
     if rtol is None:
-        rtol = 10 * max(a.shape[-2:]) * float(dtypes.finfo(a.dtype).eps) if rcond is None else rcond
+        rtol = 10 * max_dim(*a.shape[-2:]) * float(dtypes.finfo(a.dtype).eps) if rcond is None else rcond
     a = symmetrized(a) if hermitian else a
     u, s, vh = svd(lax.stop_gradient(a), full_matrices=False, hermitian=hermitian)
     cutoff = as_column(jnp.broadcast_to(jnp.asarray(rtol, s.dtype), a.shape[:-2])) * s[..., :1]
@@ -94,7 +95,7 @@ def lstsq(
         raise TypeError(with_user_line(f"lstsq takes a matrix, and a matrix or vector, got {a.shape} and {b.shape}."))
     (m, n), columns = a.shape, as_column(b) if b.ndim == 1 else b
     eps = float(dtypes.finfo(a.dtype).eps)
-    cutoff = jnp.asarray(eps * max(m, n) if rcond is None else rcond, dtypes.to_real(a.dtype))
+    cutoff = jnp.asarray(eps * max_dim(m, n) if rcond is None else rcond, dtypes.to_real(a.dtype))
     u, s, vh = svd(a, full_matrices=False)
     kept = (s > 0) & (s >= where(cutoff < 0, eps, cutoff) * s[:1])
     rank = jnp.sum(kept)

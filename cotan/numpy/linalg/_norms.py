@@ -10,6 +10,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
+from cotan._core.sizes import max_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
 from cotan.lax._call import composite
@@ -111,5 +112,5 @@ def matrix_rank(
     s = svd(M, compute_uv=False, hermitian=hermitian)
     if tol is not None:
         return jnp.sum(s > jnp.broadcast_to(tol, s.shape[:-1])[..., None], -1)
-    rtol = max(M.shape[-2:]) * float(dtypes.finfo(s.dtype).eps) if rtol is None else rtol
+    rtol = max_dim(*M.shape[-2:]) * float(dtypes.finfo(s.dtype).eps) if rtol is None else rtol
     return jnp.sum(s > (jnp.max(s, -1, initial=0) * rtol)[..., None], -1)

@@ -8,6 +8,7 @@ from typing import Any
 from cotan import numpy as jnp
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
+from cotan._core.sizes import typical
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike
 from cotan.numpy._promotion import as_array, as_arrays
@@ -85,6 +86,7 @@ def multi_dot(arrays: Sequence[ArrayLike], *, precision: Any = None) -> Array:
     if any(left[-1] != right[0] for left, right in itertools.pairwise(shapes)):
         raise ValueError(with_user_line(f"multi_dot needs neighbours whose inner sizes agree, got shapes {shapes}."))
     sizes = [(1, *shapes[0])[-2], *[shape[0] for shape in shapes[1:]], (*shapes[-1], 1)[1]]
+    sizes = list(map(typical, sizes))
     # For each run of the chain, the least cost of its product and where that splits it.
     best = {(start, start + 1): (0, start) for start in range(len(chain))}
     for length in range(2, len(chain) + 1):

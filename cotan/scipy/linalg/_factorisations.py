@@ -6,6 +6,7 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
+from cotan._core.sizes import min_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
 from cotan.lax.linalg._lu import permute_rows
@@ -79,7 +80,7 @@ def lu(
 ) -> tuple[Array, ...]:
     """A permutation `p` and triangular `l` and `u` with `p @ l @ u == a`; with `permute_l`, `p @ l` and `u`."""
     factors, _, order = lax.linalg.lu(to_inexact_array("lu", a))
-    k = min(factors.shape[-2:])
+    k = min_dim(*factors.shape[-2:])
     lower = part(factors, -1, 0, k)
     lower, upper = where(on_diagonal(lower.shape), 1, tril(lower)), triu(part(factors, -2, 0, k))
     if permute_l:
