@@ -7,7 +7,7 @@ from typing import Any
 from cotan._compiler import elements, steps
 from cotan._compiler import index as ix
 from cotan._compiler.graph import Block, Graph, Node
-from cotan._compiler.kernel import Op
+from cotan._compiler.kernel import Kernel, Op
 from cotan._compiler.lower import INLINED_DATA
 from cotan._compiler.steps import Buffer, Plan, Step
 
@@ -57,15 +57,19 @@ def _op_text(op: Op, buffers: Sequence[str]) -> str:
     return ix.show(op.attr) if op.name == "index" else f"{op.name} {args} {'' if op.attr is None else op.attr}".rstrip()
 
 
-def _call_lines(call: steps.Call, name: Callable[[Buffer], str]) -> Iterator[str]:
-    kernel, schedule, buffers = call.kernel, call.schedule, list(map(name, call.buffers))
-    loops = [f"i{n}<{kernel.extents[n]}" + f" by {schedule.lanes}" * (n == schedule.vector) for n in schedule.order]
-    yield f"kernel {', '.join(loops)} ({call.cycles:.0f} cycles)" if loops else "inline"
+def kernel_lines(kernel: Kernel, buffers: Sequence[str]) -> Iterator[str]:
     for number, op in enumerate(kernel.ops):
         yield f"  v{number} = {_op_text(op, buffers)}"
     for write in kernel.writes:
         guard = "" if write.guard is None else f" if v{write.guard}"
         yield f"  {buffers[write.slot]}[{ix.show(write.position)}] {write.combine or ''}= v{write.value}{guard}"
+
+
+def _call_lines(call: steps.Call, name: Callable[[Buffer], str]) -> Iterator[str]:
+    kernel, schedule, buffers = call.kernel, call.schedule, list(map(name, call.buffers))
+    loops = [f"i{n}<{kernel.extents[n]}" + f" by {schedule.lanes}" * (n == schedule.vector) for n in schedule.order]
+    yield f"kernel {', '.join(loops)} ({call.cycles:.0f} cycles)" if loops else "inline"
+    yield from kernel_lines(kernel, buffers)
 
 
 def _step_lines(step: Step, name: Callable[[Buffer], str]) -> Iterator[str]:

@@ -64,6 +64,9 @@ class Operations:
             name, dtype = self.shared(routine, tuple(x.dtype for x in args)), routine.ops[-1].dtype
             listed = ", ".join(f"{TYPES[x.dtype]} {x.text}" for x in args)
             return Value(self.f(f"call {TYPES[dtype]} @{name}({listed})"), dtype)
+        return self._inline(routine, args)
+
+    def _inline(self, routine: Any, args: Sequence[Value]) -> Value:
         values: list[Value] = []
         for name, dtype, inputs, attr in routine.ops:
             values.append(

@@ -17,7 +17,7 @@ class Gpu(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """One array. `offset` is its number among the "input", "constant" or "output" arrays, or its byte in the "arena"."""
+    """One array. `offset` is its number among the "input", "constant" or "output" ones, or its byte in the "arena"."""
 
     place: str
     offset: int

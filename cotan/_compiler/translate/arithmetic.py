@@ -29,7 +29,7 @@ _INLINED = 4  # equations; a longer expansion is one node, so that the passes do
 _routines: dict[Any, Routine | None] = {}
 
 
-def _routine_of(name: str, jaxpr: ClosedJaxpr) -> Routine:
+def routine_of(name: str, jaxpr: ClosedJaxpr) -> Routine:
     walker = Walker()
     inputs = [walker.stored("input", aval, position) for position, aval in enumerate(jaxpr.in_avals)]
     return lower_routine(name, inputs, walker.walk(jaxpr, [(node,) for node in inputs])[0][0])
@@ -45,7 +45,7 @@ def _recoder(dtype: DType, decoding: bool) -> Routine:
     from cotan.lax import _narrow
 
     function, given = (_narrow.decode, dtypes.uint8) if decoding else (_narrow.encode, wide_dtype(dtype))
-    return _routine_of(function.__name__, trace_closed(lambda x: [function(x, dtype)], [ShapedArray((), given)]))
+    return routine_of(function.__name__, trace_closed(lambda x: [function(x, dtype)], [ShapedArray((), given)]))
 
 
 def widen(w: Walker, x: Node, dtype: DType) -> Node:
@@ -162,7 +162,7 @@ def _expanded_on_scalars(w: Walker, eqn: JaxprEqn, *args: Parts) -> Parts | None
     key = (mlir.lowerings[primitive], *scalars, *eqn.params.items())
     if key not in _routines:
         jaxpr = expansion(mlir.lowerings[primitive], eqn, scalars)
-        _routines[key] = _routine_of(primitive.name, jaxpr) if len(jaxpr.eqns) > _INLINED else None
+        _routines[key] = routine_of(primitive.name, jaxpr) if len(jaxpr.eqns) > _INLINED else None
     if _routines[key] is None:
         return None
     # A back end may have an instruction for `scale`, and otherwise uses the routine.

@@ -24,7 +24,7 @@ _USUAL_ROWS = {1: 2, 3: 12, 24: 128, 257: 1024}  # from how many rows on, and fo
 _TRANSPOSE, _COPY = 5, 2  # cycles for each vector, in the cache
 
 
-class _Side(NamedTuple):
+class Side(NamedTuple):
     """An operand, its axes by their roles, and the axes of the result that its free ones become."""
 
     node: Node
@@ -53,13 +53,13 @@ class _Side(NamedTuple):
         return self.steps(self.free) == [1] and len(self.steps([self.summed[n] for n in self.summed_order()])) == 1
 
 
-def _wanted_order(w: Walker, eqn: JaxprEqn) -> Sequence[int]:
+def wanted_order(w: Walker, eqn: JaxprEqn) -> Sequence[int]:
     """The order of the result's axes that its user wants, which a following transpose tells."""
     memo = w.jaxpr.memo
-    if _wanted_order not in memo:
+    if wanted_order not in memo:
         transposes = [other for other in w.jaxpr.eqns if other.primitive.name == "transpose"]
-        memo[_wanted_order] = {other.invars[0]: other.params.get("permutation") for other in transposes}
-    return memo[_wanted_order].get(eqn.outvars[0]) or range(eqn.outvars[0].aval.ndim)
+        memo[wanted_order] = {other.invars[0]: other.params.get("permutation") for other in transposes}
+    return memo[wanted_order].get(eqn.outvars[0]) or range(eqn.outvars[0].aval.ndim)
 
 
 def _is_invariant(graph: Graph, x: Node) -> bool:
@@ -78,7 +78,7 @@ def _long_axis_last(graph: Graph, x: Node) -> Node:
     return graph.transpose(graph.in_memory(graph.transpose(x, order)), inverse(order))
 
 
-def _sum_of_products(graph: Graph, sides: Sequence[_Side], shape: tuple[int, ...], order: Sequence[int]) -> Node:
+def sum_of_products(graph: Graph, sides: Sequence[Side], shape: tuple[int, ...], order: Sequence[int]) -> Node:
     position = inverse(order)
     summed = range(len(shape), len(shape) + len(sides[0].summed))
     domain = (*(shape[axis] for axis in order), *sides[0].sizes(sides[0].summed))
@@ -98,7 +98,7 @@ def _sum_of_products(graph: Graph, sides: Sequence[_Side], shape: tuple[int, ...
     return graph.transpose(graph.reduce(products, summed, add), position)
 
 
-def _cost(graph: Graph, machine: Machine, rows: _Side, columns: _Side, last_axis: int) -> float:
+def _cost(graph: Graph, machine: Machine, rows: Side, columns: Side, last_axis: int) -> float:
     """Roughly the cycles of a tiled product whose vectors run along the free axes of `columns`."""
     m, n, k = map(estimate, (rows.count(rows.free), columns.count(columns.free), rows.count(rows.summed)))
     lanes = machine.vector_bytes // elements.BYTES[rows.node.dtype]
@@ -147,7 +147,7 @@ def _dot(graph: Graph, args: tuple[Node, ...], shape: tuple[int, ...], product: 
     return choose(graph, index, shape, product.dtype, [functools.partial(tiled_for, n) for n in _USUAL_ROWS.values()])
 
 
-def _tiled(graph: Graph, machine: Machine, rows: _Side, columns: _Side, paired: bool) -> Node:
+def _tiled(graph: Graph, machine: Machine, rows: Side, columns: Side, paired: bool) -> Node:
     order = (columns if columns.has_rows() else rows).summed_order()
     left = graph.transpose(rows.node, (*rows.batch, *rows.free, *(rows.summed[n] for n in order)))
     right = graph.transpose(columns.node, (*columns.batch, *(columns.summed[n] for n in order), *columns.free))
@@ -214,13 +214,9 @@ def _accumulator(operands: Sequence[str], result: str) -> str:
     return result if result == "bool" or elements.BYTES[result] > 4 else "i32"
 
 
-@rule("dot_general")
-def _dot_general(w: Walker, eqn: JaxprEqn, lhs: Parts, rhs: Parts) -> Parts | None:
+def sides_of(w: Walker, eqn: JaxprEqn, lhs: Parts, rhs: Parts) -> list[Side]:
+    """The real operands of a `dot_general`, in the type to multiply and add in."""
     graph, aval = w.graph, eqn.outvars[0].aval
-    if len(lhs) == 2 or len(rhs) == 2 or aval.kind == "c":
-        return None
-    if not lhs[0].size:
-        return w.zeros(aval)
     result_type = "f32" if aval.kind == "f" and aval.storage.itemsize < 4 else elements.held_as(aval.storage)
     widened = [
         (x[0].args[0] if x[0].op == "view" else x[0], atom.aval.dtype) for x, atom in zip((lhs, rhs), eqn.invars)
@@ -238,13 +234,23 @@ def _dot_general(w: Walker, eqn: JaxprEqn, lhs: Parts, rhs: Parts) -> Parts | No
         if x.op == "view" and has_array_starts(x):
             x = graph.in_memory(x)
         free = [axis for axis in range(len(x.shape)) if axis not in summed[n] and axis not in batch[n]]
-        sides.append(_Side(x, batch[n], summed[n], free, range(place, place + len(free))))
+        sides.append(Side(x, batch[n], summed[n], free, range(place, place + len(free))))
         place += len(free)
+    return sides
 
-    order = _wanted_order(w, eqn)
+
+@rule("dot_general")
+def _dot_general(w: Walker, eqn: JaxprEqn, lhs: Parts, rhs: Parts) -> Parts | None:
+    graph, aval = w.graph, eqn.outvars[0].aval
+    if len(lhs) == 2 or len(rhs) == 2 or aval.kind == "c":
+        return None
+    if not lhs[0].size:
+        return w.zeros(aval)
+    sides, order = sides_of(w, eqn, lhs, rhs), wanted_order(w, eqn)
+    dtype = sides[0].node.dtype
     (m, n), k = (side.count(side.free) for side in sides), sides[0].count(sides[0].summed)
     if min(m, n) == 1 or k <= 3 or m * n * k <= _TINY or dtype == "bool":
-        result = _sum_of_products(graph, sides, shape_of(aval), order)
+        result = sum_of_products(graph, sides, shape_of(aval), order)
     else:
         last_axis = [axis for axis in order if aval.shape[axis] != 1][-1]
         halves = [_half_words(w, x[0], atom.aval.dtype, dtype) for x, atom in zip((lhs, rhs), eqn.invars)]

@@ -1,0 +1,35 @@
+"""From LLVM text to PTX, which the driver turns into machine code for its card."""
+
+import functools
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from cotan._backends import disk_cache
+from cotan._backends.cpu import linker
+from cotan._backends.cuda.plan import Gpu
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+
+
+@functools.cache
+def _machine(gpu: Gpu) -> Any:
+    """With no version named, LLVM writes the oldest PTX that has this target, so that the most drivers accept it."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(_TRIPLE).create_target_machine(cpu=f"sm_{gpu.capability}", opt=1)
+
+
+@functools.lru_cache(maxsize=512)
+def compile_text(text: str, gpu: Gpu) -> str:
+    key = disk_cache.key_for(f"{gpu} {llvm.llvm_version_info} {text}")
+    if (entry := disk_cache.read(key)) is not None:
+        return entry[1][0].decode()
+    with linker.lock:
+        machine = _machine(gpu)
+        header = f'target triple = "{_TRIPLE}"\ntarget datalayout = "{machine.target_data}"\n'
+        with llvm.create_context() as context, llvm.parse_assembly(header + text, context) as module:
+            module.verify()  # LLVM may hang or abort on bad IR, whereas this raises
+            ptx = machine.emit_assembly(module)
+    disk_cache.write(key, {}, [ptx.encode()])
+    return ptx
