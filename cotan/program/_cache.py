@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from cotan._core.source import with_user_line
 from cotan.program._program import Program
+from cotan.program._running import compiling
 from cotan.program._stages import Lowered, Options, Prepared, compile, emit, job_type, lower, prepare
 
 _KEPT_FUNCTIONS = 4096  # besides those of the current program
@@ -32,6 +33,11 @@ class CacheUpdate(NamedTuple):
     reused_kernels: int
     source: str
     variant: str
+
+
+def _same_graph(old: Lowered, new: Lowered) -> bool:
+    first, second = ([node.op for node in x._job.nodes] for x in (old, new))  # much quicker to make than the text
+    return old.options == new.options and first == second and old.text == new.text
 
 
 def _same_data(old: Lowered, new: Lowered) -> bool:
@@ -73,7 +79,7 @@ class CompilerCache:
 
         If more than `max_new_kernels` would have to be compiled, it raises `WorkLimitError`. A failure changes nothing.
         """
-        with self._lock:
+        with self._lock, compiling(program):
             try:
                 return self._refresh(program, options, source, variant, max_new_kernels)
             except Exception as error:
@@ -91,7 +97,7 @@ class CompilerCache:
         old, new = self._lowered, timed(lower, program, options, backend=self.backend)
         job, alike = new._job, old is not None and old._job.setting == new._job.setting
         functions = self._functions if alike else {}
-        same_graph = old is not None and alike and old.options == new.options and old.text == new.text
+        same_graph = old is not None and alike and _same_graph(old, new)
         reused = same_graph and old is not None and _same_data(old, new)
         if old is not None and same_graph:
             job.take_code(old._job)

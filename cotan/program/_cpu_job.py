@@ -162,6 +162,6 @@ class CpuJob:
 
     def kernel_counts(self) -> tuple[int, int]:
         """How many distinct kernels the emitted code defines, and how many it reuses."""
-        sides = self.lowering.module.functions, self.lowering.reused
+        sides = self.lowering.defined(), self.lowering.reused
         new, old = (sum(name.startswith(("kernel", "product")) for name in names) for names in sides)
         return new, old

@@ -108,7 +108,7 @@ def header(program: Program, name: str, variables: Sequence[str], cpu: str) -> s
 
 #define {prefix}_NAME {_string(program.name)}
 #define {prefix}_OK 0
-#define {prefix}_INVALID_ARGUMENT {INVALID_ARGUMENT} /* a null pointer, an output that overlaps another array, or a bad size */
+#define {prefix}_INVALID_ARGUMENT {INVALID_ARGUMENT} /* a null pointer, an overlapping output, a bad size or bool */
 #define {prefix}_OUT_OF_MEMORY {OUT_OF_MEMORY}
 {definitions}
 

@@ -10,6 +10,8 @@ from cotan.program._wire import loads
 
 
 def as_program(x: Any) -> Program:
+    if hasattr(x, "serialize"):  # `cotan.export` is a higher layer
+        x = x.serialize()
     if isinstance(x, (str, os.PathLike)):
         x = Path(x).read_bytes()
     if isinstance(x, (bytes, bytearray, memoryview)):

@@ -9,13 +9,15 @@ import numpy as np
 
 from cotan._backends import dispatch
 from cotan._backends.cpu.executable import Executable
-from cotan._core import config
+from cotan._compiler.sizes import NeedsConstant
+from cotan._core import config, events
 from cotan._core.array import ArrayImpl
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, eval_trace, set_current_trace
 from cotan.program._errors import ErrorKind, ProgramError
-from cotan.program._program import Program, _argument
+from cotan.program._program import Program
 from cotan.program._types import Spec
+from cotan.program._wire.values import _largest_byte
 
 
 @contextlib.contextmanager
@@ -23,8 +25,19 @@ def compiling(program: Program) -> Iterator[None]:
     if not isinstance(program, Program):
         raise TypeError(with_user_line(f"Expected a Program, but got {program!r:.100}. See `from_function`."))
     with program.precision(), set_current_trace(eval_trace), dispatch.without_collection():
-        with config.debug_nans(False), config.debug_infs(False):
-            yield
+        try:
+            with config.debug_nans(False), config.debug_infs(False):
+                yield
+        except NeedsConstant as error:
+            message = f"One piece of code cannot serve every size, because {error}. Make that size a constant."
+            raise ValueError(with_user_line(message)) from None
+
+
+def check_elements(inputs: Sequence[np.ndarray], avals: Sequence[Any]) -> None:
+    """Raise a ValueError if raw memory holds bits that its type does not have, which could index out of bounds."""
+    for number, (x, aval) in enumerate(zip(inputs, avals)):
+        if (largest := _largest_byte(aval)) < 255 and x.reshape(-1).view(np.uint8).max(initial=0) > largest:
+            raise ValueError(with_user_line(f"The input {number} has type {aval}, so no byte may exceed {largest}."))
 
 
 def check_outputs_apart(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
@@ -53,7 +66,7 @@ def _check_output(number: int, x: Any, aval: Any) -> None:
 
 
 class CpuExecutor:
-    """A program that is compiled once, for many calls. It has one piece of code for all values of its symbolic sizes."""
+    """A program that is compiled once, for many calls, and for all values of its symbolic sizes."""
 
     def __init__(self, program: Program) -> None:
         with compiling(program):
@@ -65,14 +78,18 @@ class CpuExecutor:
         executor.program, executor._code = program, code
         return executor
 
+    def _current(self) -> Executable:
+        """Its code or, while the profiler is on, a copy that is timed."""
+        return self._code if events.recorder is None else CpuExecutor(self.program)._code
+
     def _code_for(self, inputs: Sequence[Any]) -> Executable:
         if not self._code.variables:
-            return self._code
+            return self._current()
         from cotan._core.symbolic import solve
 
         names = [parameter.name for parameter in self.program.parameters]
         values = solve(self._code.in_avals, [np.shape(x) for x in inputs], names)
-        if (code := self._code.for_sizes(values)) is None:
+        if (code := self._current().for_sizes(values)) is None:
             raise ValueError(with_user_line(f"The code of {self.program.name} is not valid for the sizes {values}."))
         return code
 
@@ -93,7 +110,8 @@ class CpuExecutor:
                 is_ready = is_ready and x.shape == aval.shape and aval.kind != "x" and x.dtype == aval.dtype
                 if not is_ready and aval is not parameter.result.aval:
                     parameter = dataclasses.replace(parameter, result=Spec.of(aval, parameter.result.names))
-                arrays.append(x if is_ready else _argument(parameter, x)._numpy())
+                arrays.append(x if is_ready else parameter.checked(x)._numpy())
+        check_elements(arrays, code.in_avals)
         if outputs is None:
             return tuple(map(ArrayImpl, code.out_avals, code(arrays)))
         for number, (x, aval) in enumerate(zip(outputs, code.out_avals)):

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cotan._backends.cpu.executable import Executable
 from cotan._core.array import ArrayImpl
 from cotan._core.source import with_user_line
 from cotan.program._errors import WireError, WireKind
-from cotan.program._running import CpuExecutor, check_outputs_apart
+from cotan.program._running import CpuExecutor, check_elements, check_outputs_apart
 from cotan.program._types import Dim, Spec
 from cotan.program._wire import loads
 
@@ -61,7 +60,7 @@ class Descriptor(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    code: Executable
+    executor: CpuExecutor
     inputs: tuple[Descriptor, ...]
     outputs: tuple[Descriptor, ...]
 
@@ -130,7 +129,7 @@ class Session:
                 raise ValueError("A session needs constant sizes. Run a program with symbolic ones by CpuExecutor.")
         self._free_slot()
         with _failing_with(Status.compile_failed):
-            entry = _Entry(CpuExecutor(program)._code, *map(_descriptors, (program.input_specs, program.output_specs)))
+            entry = _Entry(CpuExecutor(program), *map(_descriptors, (program.input_specs, program.output_specs)))
         with self._lock:
             index = self._free_slot()
             self._entries[index] = entry
@@ -146,7 +145,7 @@ class Session:
 
     def invoke(self, handle: Handle, inputs: Sequence[Any], outputs: Sequence[Any]) -> Status:
         """Run a program on arrays, or on anything else with the buffer protocol. Only the outputs are written to."""
-        code, arrays = self._entry(handle).code, []
+        code, arrays = self._entry(handle).executor._current(), []
         with _failing_with(Status.invalid_buffer):
             for kind, buffers, wanted in ("input", inputs, code.in_avals), ("output", outputs, code.out_avals):
                 if len(buffers) != len(wanted):
@@ -154,6 +153,7 @@ class Session:
                 pairs = enumerate(zip(buffers, wanted, strict=True))
                 arrays.append([_memory(*pair, f"The {kind} {n}", kind == "output") for n, pair in pairs])
             check_outputs_apart(*arrays)
+            check_elements(arrays[0], code.in_avals)
         with _failing_with(Status.launch_failed):
             code.run(*arrays)
         return Status.ok

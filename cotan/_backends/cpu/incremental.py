@@ -11,6 +11,7 @@ from cotan._backends.cpu.ir import TYPES, Function
 from cotan._backends.cpu.program_code import Module, ModuleWriter
 from cotan._backends.cpu.target import Target
 from cotan._compiler import steps
+from cotan._compiler.memory import buffers_of
 from cotan._compiler.steps import Plan
 from cotan._core.jaxpr import ClosedJaxpr
 
@@ -51,6 +52,7 @@ class _NamingWriter(ModuleWriter):
     def __init__(self, known: Mapping[str, Loaded], reused: dict[str, Loaded], plan: Plan, target: Target) -> None:
         super().__init__(plan, target)
         self._known, self._reused = known, reused
+        self._names: dict[Any, str] = {}
         self._written: set[str] = set()
         self._next_names: dict[str, str] = {}  # by kind, for the function that is being written
 
@@ -58,6 +60,10 @@ class _NamingWriter(ModuleWriter):
         if name in self._known:
             self._reused[name] = self._known[name]
         return name in self._reused or name in self._written
+
+    def _kernel_name(self, call: steps.Call) -> str:
+        key = call.kernel, call.schedule
+        return self._names.get(key) or self._names.setdefault(key, entry_name(call))
 
     def function(self, kind: str, parameters: str, f: Function, result: Any = None) -> str:
         returned = "void" if result is None else TYPES[result.dtype]
@@ -72,22 +78,33 @@ class _NamingWriter(ModuleWriter):
 
     def call_kernel(self, f: Function, call: steps.Call, pointers: Sequence[str], *rows: str) -> None:
         if (call.kernel, call.schedule) not in self.named:
-            if self._exists(name := entry_name(call)):
+            if self._exists(name := self._kernel_name(call)):
                 self.named[call.kernel, call.schedule] = name
             else:
                 self._next_names["kernel"] = name
         super().call_kernel(f, call, pointers, *rows)
 
     def task(self, step: steps.Step, write: Callable[[], Function]) -> str:
-        if isinstance(step, steps.Multiply):
-            if self._exists(name := entry_name(step)):
+        if isinstance(step, (steps.Multiply, steps.Tiles)):
+            if self._exists(name := entry_name(step) if isinstance(step, steps.Multiply) else self._tiles_name(step)):
                 return name
             self._next_names["task"] = name
         return super().task(step, write)
 
+    def _tiles_name(self, step: steps.Tiles) -> str:
+        kernels, buffers = [self._kernel_name(call) for call in step.calls], buffers_of(step)
+        for name in kernels:
+            self._exists(name)
+        numbers = [
+            list(map(buffers.index, x)) for x in (*(call.buffers for call in step.calls), *step.partials.items())
+        ]
+        memory = [(x.nbytes, x.offset if x.place == "tile" else None) for x in buffers]
+        return f"task_{digest(kernels, numbers, memory, step.units, step.tile, step.tasks)[:32]}"
+
     def finish(self, entry: str) -> Module:
         module = super().finish(entry)
-        return module._replace(declarations=module.declarations + "".join(x.declaration for x in self._reused.values()))
+        module.functions.update({name: (loaded.declaration, "") for name, loaded in self._reused.items()})
+        return module
 
 
 class NamedLowering(Lowering):
@@ -102,6 +119,10 @@ class NamedLowering(Lowering):
     def writer(self) -> Any:  # type: ignore[override]
         return functools.partial(_NamingWriter, self.known, self.reused)
 
+    def defined(self) -> list[str]:
+        """The functions that have to be compiled, apart from the entry."""
+        return [name for name in self.module.functions if name != "entry" and name not in self.reused]
+
     @functools.cached_property
     def compiled(self) -> tuple[Details, list[bytes]]:
         with linker.lock:
@@ -111,10 +132,10 @@ class NamedLowering(Lowering):
     @functools.cached_property
     def library(self) -> Library:
         imports = {name: loaded.library[name] for name, loaded in self.reused.items()}
-        own = [name for name in self.module.functions if name != "entry"]
+        own = self.defined()
         with linker.lock:
             linked = self._timed("link", self._link, *self.compiled, imports, own)
-        names = [*self.module.functions, *["measure"] * bool(self.plan.variables)]
+        names = ["entry", *own, *["measure"] * bool(self.plan.variables)]
         return Library({name: linked[name] for name in names}, [linked, *self.reused.values()])
 
     def load(self) -> tuple[Details, Library]:
@@ -122,5 +143,4 @@ class NamedLowering(Lowering):
 
     def functions(self) -> dict[str, Loaded]:
         """Every function that the program names, for a later one to use."""
-        own = {name: Loaded(texts[0], self.library) for name, texts in self.module.functions.items() if name != "entry"}
-        return self.reused | own
+        return self.reused | {name: Loaded(self.module.functions[name][0], self.library) for name in self.defined()}

@@ -8,6 +8,7 @@ If sizes are symbolic, the last constant holds the variables' values, and the mo
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -35,18 +36,22 @@ declare i32 @cotan_callback(ptr, i64, ptr)
 
 class Module(NamedTuple):
     declarations: str
-    functions: dict[str, tuple[str, str]]  # by name: a declaration and a definition
+    functions: dict[str, tuple[str, str]]  # by name: a declaration and, unless it is loaded already, a definition
     helpers: list[str]
     foreign: list[tuple[str, str]]  # the C function that `@foreign<n>` stands for
 
     def text(self, names: Container[str] | None = None) -> str:
         """A module that defines these functions, or all of them."""
-        chosen = [texts[names is None or name in names] for name, texts in self.functions.items()]
-        return "".join([self.declarations, *chosen])
+        defined = {
+            name: texts[1] for name, texts in self.functions.items() if texts[1] and (names is None or name in names)
+        }
+        body = "".join(defined.values())
+        called = [name for name in dict.fromkeys(re.findall(r"@(\w+)", body)) if name not in defined]
+        return "".join([self.declarations, *(self.functions[x][0] for x in called if x in self.functions), body])
 
     def texts(self, most: int) -> list[str]:
         """The functions shared out among modules, which can be compiled at the same time."""
-        weights = {name: len(texts[1]) + _PART // 4 for name, texts in self.functions.items()}
+        weights = {name: len(texts[1]) + _PART // 4 for name, texts in self.functions.items() if texts[1]}
         cold = {name for name, texts in self.functions.items() if "optnone" in texts[1].partition("\n")[0]}
         if sum(weights[name] for name in cold) < 2 * _PART:
             cold = set()

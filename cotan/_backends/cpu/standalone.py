@@ -6,7 +6,7 @@ calls share is the pool of threads and one spare arena, and a call that finds ei
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from cotan._backends.cpu import helpers, linker
 from cotan._backends.cpu.executable import Lowering
@@ -61,6 +61,12 @@ def _check_buffers(f: Function, pointers: list[str], lengths: list[str], inputs:
             _return_if(f, meet, INVALID_ARGUMENT)
 
 
+def _check_bytes(f: Function, pointer: str, length: str, largest: int) -> None:
+    """Return if an array has bits that its type does not, since the code trusts the type's range."""
+    with f.when(f(f"icmp ne i64 {length}, 0")), f.loop(0, length) as n:
+        _return_if(f, f(f"icmp ugt i8 {f.load('i8', 1, f.offset(pointer, n.value))}, {largest}"), INVALID_ARGUMENT)
+
+
 def _thread_count(f: Function, default: int) -> str:
     """How many threads this call may use. The first call in each process, a forked one too, sets up the pool."""
     wanted = f("load atomic i64, ptr @threads monotonic, align 8")
@@ -92,7 +98,7 @@ def _take_arena(f: Function, nbytes: str) -> str:
     return block[0]
 
 
-def _run_function(lowering: Lowering, name: str) -> str:
+def _run_function(lowering: Lowering, name: str, largest_bytes: Sequence[int]) -> str:
     plan, avals, inputs = (
         lowering.plan,
         [*lowering.jaxpr.in_avals, *lowering.jaxpr.out_avals],
@@ -111,6 +117,9 @@ def _run_function(lowering: Lowering, name: str) -> str:
     if avals:
         lengths = [f.integer(math.prod(sizes.of(aval.shape)) * aval.storage.itemsize) for aval in avals]
         _check_buffers(f, arrays, lengths, inputs)
+        for array, length, largest in zip(arrays, lengths, largest_bytes):
+            if largest < 255:
+                _check_bytes(f, array, length, largest)
     is_parallel = any(step.parallel for step in steps.all_steps(plan.steps))
     context, threads = f.alloca("i64"), _thread_count(f, lowering.threads) if is_parallel else "1"
     f.store(threads, "i64", 1, context)
@@ -159,14 +168,14 @@ def _refuse_outside_calls(lowering: Lowering) -> None:
         )
 
 
-def object_file(lowering: Lowering, name: str) -> bytes:
-    """The object file of a program. `name` must be a C identifier."""
+def object_file(lowering: Lowering, name: str, largest_bytes: Sequence[int]) -> bytes:
+    """The object file of a program. `name` must be a C identifier, and each input has a limit on its bytes."""
     _refuse_outside_calls(lowering)
     if (total := sum(x.nbytes for x in lowering.constants)) > _MOST_CONSTANT_BYTES:
         raise ValueError(f"The constants take {total} bytes, and the limit is 1 GiB. Pass the weights as parameters.")
     module, target = lowering.module, lowering.target
     parts = [_joined([_STATE, pool_text(target), module.text(), *map(helpers.helper_text, module.helpers)])]
-    parts += [_run_function(lowering, name), _set_threads_function(name)]
+    parts += [_run_function(lowering, name, largest_bytes), _set_threads_function(name)]
     for n, constant in enumerate(lowering.constants):
         escaped = constant.tobytes().hex("\\")
         parts.append(f'@constant{n} = internal constant [{constant.nbytes} x i8] c"\\{escaped}", align {_LINE}\n')
