@@ -12,6 +12,7 @@ from cotan._backends.cpu.executable import Executable
 from cotan._compiler.sizes import NeedsConstant
 from cotan._core import config, events
 from cotan._core.array import ArrayImpl
+from cotan._core.devices import host
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, eval_trace, set_current_trace
 from cotan.program._errors import ErrorKind, ProgramError
@@ -24,13 +25,22 @@ from cotan.program._wire.values import _largest_byte
 def compiling(program: Program) -> Iterator[None]:
     if not isinstance(program, Program):
         raise TypeError(with_user_line(f"Expected a Program, but got {program!r:.100}. See `from_function`."))
-    with program.precision(), set_current_trace(eval_trace), dispatch.without_collection():
+    with program.precision(), set_current_trace(eval_trace), host, dispatch.without_collection():
         try:
             with config.debug_nans(False), config.debug_infs(False):
                 yield
         except NeedsConstant as error:
             message = f"One piece of code cannot serve every size, because {error}. Make that size a constant."
             raise ValueError(with_user_line(message)) from None
+
+
+def check_arguments(program: Program, inputs: Sequence[Any], outputs: Sequence[Any] | None = None) -> None:
+    for noun, given, wanted in ("inputs", inputs, program.parameters), ("outputs", outputs, program.outputs):
+        if given is not None and len(given) != len(wanted):
+            message = f"{program.name} has {len(wanted)} {noun}, but got {len(given)}."
+            raise ProgramError(ErrorKind.InvalidOperation, message)
+    if any(isinstance(x, Tracer) for x in inputs):
+        raise TypeError(with_user_line("Compiled code cannot be transformed. Call the Program itself."))
 
 
 def check_elements(inputs: Sequence[np.ndarray], avals: Sequence[Any]) -> None:
@@ -97,12 +107,7 @@ class CpuExecutor:
         """Run the program and give its results. With `outputs`, they are written to those NumPy arrays."""
         program, inputs = self.program, list(inputs)
         outputs = None if outputs is None else list(outputs)
-        for noun, given, wanted in ("inputs", inputs, program.parameters), ("outputs", outputs, program.outputs):
-            if given is not None and len(given) != len(wanted):
-                message = f"{program.name} has {len(wanted)} {noun}, but got {len(given)}."
-                raise ProgramError(ErrorKind.InvalidOperation, message)
-        if any(isinstance(x, Tracer) for x in inputs):
-            raise TypeError(with_user_line("Compiled code cannot be transformed. Call the Program itself."))
+        check_arguments(program, inputs, outputs)
         code, arrays = self._code_for(inputs), []
         with program.precision():
             for parameter, x, aval in zip(program.parameters, inputs, code.in_avals):

@@ -12,7 +12,7 @@ from cotan.program._program import Program
 from cotan.program._running import compiling
 from cotan.program._summaries import ArtifactKernel, BufferPlan, Kernels, PreparedKernel
 
-_JOBS = {"cpu": ("cotan.program._cpu_job", "CpuJob")}
+_JOBS = {"cpu": ("cotan.program._cpu_job", "CpuJob"), "cuda": ("cotan.program._cuda_job", "CudaJob")}
 Options = CompileOptions | dict[str, Any] | None
 
 

@@ -193,3 +193,21 @@ def test_symbolic_sizes_go_through_every_stage():
             same(update.executable(X[:rows]), program.run_cpu(p, X[:rows]))
             np.testing.assert_allclose(update.executable(X[:rows])[0], function(X[:rows]), rtol=1e-4)
     assert update.compiled_kernels == 1
+
+
+def test_ptx_needs_no_gpu():
+    p = program.from_function(
+        lambda x: jax.nn.softmax(jnp.tanh(x @ x.T)), jax.ShapeDtypeStruct((2048, 1024), "float32")
+    )
+    prepared = program.prepare(program.lower(p), "cuda", {"capability": 80})
+    artifact = program.emit(prepared)
+    assert (artifact.backend, artifact.code_format) == ("cuda", "ptx") and ".target sm_80" in artifact.code
+    (product, rows), (library, generated) = prepared.kernels, artifact.kernels
+    assert (product.schedule.kind, library.source, library.element_count) == ("matrix", "library", 2048**2)
+    assert {"tanh", "exp"} <= set(rows.operations) and rows.launch_geometry.threads % 32 == 0
+    assert f".entry {generated.entry_name}(" in artifact.code and 0 < generated.code_size < len(artifact.code)
+    assert (generated.source, generated.required_features) == ("generated", ("sm_80",))
+    assert ("output", 0, 4 * 2048**2) in artifact.buffer_plan.buffers
+    assert program.compile(artifact).code == (artifact.code.encode(),) and "matmul" in program.show(p, "cuda")
+    with pytest.raises(ValueError, match="capability"):
+        program.prepare(p, "cuda", {"capability": 12})

@@ -102,9 +102,8 @@ class ModuleWriter:
             emit_kernel(self.operations(body), call.kernel, call.schedule, slots)
             parameters = [f"ptr {slot}" for slot in slots + shared] + ["i64 %begin", "i64 %end"] * bool(rows)
             name = self.named[call.kernel, call.schedule] = self.function("kernel", ", ".join(parameters), body)
-        f.do(
-            f"call void @{name}({', '.join([*(f'ptr {x}' for x in (*pointers, *shared)), *(f'i64 {row}' for row in rows)])})"
-        )
+        arguments = [f"ptr {x}" for x in (*pointers, *shared)] + [f"i64 {row}" for row in rows]
+        f.do(f"call void @{name}({', '.join(arguments)})")
 
     def task(self, step: Step, write: Callable[[], Function]) -> str:
         return self.function("task", _TASK, write())
