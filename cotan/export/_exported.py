@@ -116,6 +116,14 @@ class Exported:
         """How each flat result will lie on `mesh`, or None where the function leaves that open."""
         return _on_mesh(boundary_shardings(self._jaxpr)[1], mesh)
 
+    def mlir_module(self) -> str:
+        """The program as the text of a StableHLO module. Its sizes must be fixed."""
+        from cotan._backends.xla.module import lower
+
+        if self.uses_global_constants:
+            raise NotImplementedError(with_user_line("StableHLO is written only for fixed sizes. Export for some."))
+        return lower(self._jaxpr, self.fun_name, ()).text
+
     def has_vjp(self) -> bool:
         """Whether the function can be differentiated."""
         return not self._loaded or self._stored_vjp is not None

@@ -15,7 +15,7 @@ import numpy as np
 from cotan import lax
 from cotan._core.array import Array, ArrayImpl, scalar_like
 from cotan._core.avals import ShapedArray
-from cotan._core.sizes import is_symbolic
+from cotan._core.sizes import is_symbolic, typical
 from cotan._core.typing import Shape
 from cotan.interpreters.batching import moveaxis
 
@@ -55,7 +55,7 @@ def fast_length(n: int) -> int:
 
 def _radices(n: int, columns: int) -> list[int]:
     """The cheapest passes for a length. Each costs its radix in arithmetic, and about two more in loads and stores."""
-    if columns < _LANES:
+    if typical(columns) < _LANES:
         return [n]
     choices = [_balanced(n, count) for count in range(1, len(_prime_factors(n)) + 1)]
     return min(choices, key=lambda radices: sum(radices) + 2 * len(radices))
@@ -237,9 +237,9 @@ def _forward(z: Parts) -> Parts:
     primes = _prime_factors(n)
     if primes[-1] > _LARGEST_PRIME:
         return _bluestein(z)
-    if primes[-1] <= 5 and _LANES < n <= _LONGEST_BUTTERFLIES and columns >= _LANES // 2:
+    if primes[-1] <= 5 and _LANES < n <= _LONGEST_BUTTERFLIES and typical(columns) >= _LANES // 2:
         return _butterflies(z)
-    if n <= _LANES or primes == [n] or (n <= _LONGEST_PASSES and columns >= _LANES):
+    if n <= _LANES or primes == [n] or (n <= _LONGEST_PASSES and typical(columns) >= _LANES):
         return _passes(z)
     return _four_steps(z)
 

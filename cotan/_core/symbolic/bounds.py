@@ -4,7 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cotan._core.symbolic.polynomials import Atom, Monomial, Polynomial, cancel, combine, multiply, polynomial_of
+from cotan._core.symbolic.polynomials import (
+    Atom,
+    Monomial,
+    Polynomial,
+    atoms_of,
+    combine,
+    multiply,
+    polynomial_of,
+    split,
+)
 
 Bound = Any  # an int, or an infinity
 Interval = tuple[Bound, Bound]
@@ -94,16 +103,16 @@ class Prover:
             best = max(best, found if abs(found) == math.inf else -(-found // scale))
             if steps[0] < 0:
                 return best
-        for atom in _atoms(polynomial):
+        for atom in atoms_of(polynomial):
             if type(atom) is tuple and atom[0] in ("max", "min"):  # it is one of its operands
-                rest, factor = _split(polynomial, atom)
+                rest, factor = split(polynomial, atom)
                 cases = [combine(rest, multiply(factor, polynomial_of(operand))) for operand in atom[1:]]
                 best = max(best, min(self._search(case, depth - 1, steps) for case in cases))
         return best
 
     def _reductions(self, polynomial: Polynomial, depth: int, steps: list[int]) -> Iterator[tuple[Polynomial, int]]:
         """Polynomials that are at most `scale` times this one, and in which a fact has cancelled something."""
-        atoms = _atoms(polynomial)
+        atoms = atoms_of(polynomial)
         facts = [*self._facts, *(fact for atom in atoms for fact in _definition(atom))]
         for fact in facts:
             for monomial, coefficient in polynomial.items():
@@ -111,7 +120,7 @@ class Prover:
                     yield combine(polynomial, fact, -abs(coefficient), abs(fact[monomial])), abs(fact[monomial])
         # An atom in products is cancelled from all of them, if its factor keeps one sign.
         for atom in atoms:
-            factor = _split(polynomial, atom)[1]
+            factor = split(polynomial, atom)[1]
             for sign, bound in zip((1, -1), self._interval((atom,))):
                 signed = combine({}, factor, sign)
                 if any(factor) and self._search(signed, min(depth - 1, 2), steps) >= 0:
@@ -124,17 +133,9 @@ class Prover:
 def _is_plain(polynomial: Polynomial) -> bool:
     """Whether its terms can all be at their extremes together, so that no search would find better bounds."""
     terms = [(n, monomial) for monomial, n in polynomial.items() if monomial]
-    return len(terms) == 1 or (len({n > 0 for n, _ in terms}) == 1 and all(type(x) is str for x in _atoms(polynomial)))
-
-
-def _atoms(polynomial: Polynomial) -> list[Atom]:
-    return list(dict.fromkeys(atom for monomial in polynomial for atom in monomial))
-
-
-def _split(polynomial: Polynomial, atom: Atom) -> tuple[Polynomial, Polynomial]:
-    """`rest` and `factor`, such that the polynomial is `rest + factor * atom`."""
-    rest = {monomial: n for monomial, n in polynomial.items() if atom not in monomial}
-    return rest, {cancel(monomial, (atom,)) or (): n for monomial, n in polynomial.items() if atom in monomial}
+    return len(terms) == 1 or (
+        len({n > 0 for n, _ in terms}) == 1 and all(type(x) is str for x in atoms_of(polynomial))
+    )
 
 
 def _definition(atom: Atom) -> Sequence[Polynomial]:

@@ -35,6 +35,10 @@ class Constraint(NamedTuple):
     text: str
 
 
+def _is_remainder(atom: polynomials.Atom) -> bool:
+    return type(atom) is tuple and atom[0] == "mod" and type(atom[2]) is int
+
+
 class SymbolicScope:
     """A family of size variables, with constraints such as `"a >= b + 2"`, `"a <= 64"` or `"a * b == c"`.
 
@@ -68,7 +72,11 @@ class SymbolicScope:
                     f"Invalid equality constraint: {text}. The left-hand-side must be of the form `term * coefficient`."
                 )
             self._prover.assume(combine({}, difference, -1))
-            self._rules.append((*left.terms[0], polynomial_of(right)))
+            ((scale, monomial),) = left.terms
+            if scale == len(monomial) == 1 and _is_remainder(monomial[0]):  # It settles the quotient too.
+                _, dividend, divisor = monomial[0]
+                self._rules.append((divisor, (("floordiv", dividend, divisor),), polynomial_of(dividend - right)))
+            self._rules.append((scale, monomial, polynomial_of(right)))
         self._prover.assume(difference)
         self._bounds.clear()
         self.constraints.append(Constraint(left, relation, right, text))
@@ -84,8 +92,19 @@ class SymbolicScope:
                 return polynomial
         raise ValueError(f"The equality constraints rewrite each other without end: {self}")
 
+    def _without_remainders(self, polynomial: Polynomial) -> Polynomial:
+        """Write a remainder by its quotient where that is shorter, which shows that `b - b % 4` is a multiple of 4."""
+        for atom in polynomials.atoms_of(polynomial):
+            if _is_remainder(atom):
+                rest, factor = polynomials.split(polynomial, atom)
+                remainder = combine(polynomial_of(atom[1]), polynomial_of(atom[1] // atom[2]), -atom[2])
+                polynomial = min(polynomial, combine(rest, multiply(factor, remainder)), key=len)
+        return polynomial
+
     def make(self, polynomial: Polynomial) -> Dim:
         """The canonical size that equals a polynomial."""
+        if len(polynomial) > 1:
+            polynomial = self._without_remainders(polynomial)
         if self._rules:
             polynomial = self._rewrite(polynomial)
         if not any(polynomial):

@@ -61,6 +61,16 @@ def cancel(monomial: Monomial, factor: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
+def atoms_of(polynomial: Polynomial) -> list[Atom]:
+    return list(dict.fromkeys(atom for monomial in polynomial for atom in monomial))
+
+
+def split(polynomial: Polynomial, atom: Atom) -> tuple[Polynomial, Polynomial]:
+    """`rest` and `factor`, such that the polynomial is `rest + factor * atom`."""
+    rest = {monomial: n for monomial, n in polynomial.items() if atom not in monomial}
+    return rest, {cancel(monomial, (atom,)) or (): n for monomial, n in polynomial.items() if atom in monomial}
+
+
 def divide(dividend: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
     """Long division: a quotient, and a remainder whose leading term the divisor's does not divide."""
     leading = max(divisor, key=monomial_order)
