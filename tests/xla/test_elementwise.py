@@ -72,7 +72,13 @@ def test_exact_operations_on_floats(dtype):
     )
     x, y = pairs(dtype)
     check(
-        lambda x, y: (binary(x, y), unary(x), jnp.round(x), lax.clamp(x, y, x[::-1]), lax.lt_to_p.bind(x, y)),
+        lambda x, y: (
+            binary(x, y),
+            unary(x),
+            jnp.round(x),
+            lax.clamp(x, y, x[::-1]),
+            lax.lt_to_p.bind(x, y) | (x != x) | (y != y),
+        ),
         x,
         y,
         tol=0,

@@ -11,6 +11,7 @@ from cotan._core import dtypes
 from cotan._core.staging import trace_closed
 from cotan.interpreters import batching
 from cotan.lax.linalg import _matrix as M
+from cotan.lax.linalg._base import nan_unless
 from cotan.lax.linalg._matrix import part, where
 from cotan.lax.linalg._tridiagonal import _without_tiny_pivots
 
@@ -30,17 +31,12 @@ def for_each(function: Callable[..., Sequence[Any]], rank: int, *args: Any) -> l
     return [lax.reshape(x, batch + x.shape[1:]) for x in stacked]
 
 
-def normalised(a: Any) -> tuple[Any, Any, Any]:
-    """Matrices scaled so that squares neither overflow nor vanish, their scales, and which of them are finite."""
-    largest = lax.reduce_max(lax.abs(a), (a.ndim - 2, a.ndim - 1))
+def _normalised(a: Any) -> tuple[Any, Any, Any]:
+    """A matrix scaled so that squares neither overflow nor vanish, the scale, and whether the matrix is finite."""
+    largest = lax.reduce_max(lax.abs(a), (0, 1))
     finite = lax.is_finite(largest)
     scale = where(finite & (largest > 0), largest, 1)
-    unit = a / M.cast(lax.expand_dims(scale, (-2, -1)), a.dtype)
-    return where(lax.expand_dims(finite, (-2, -1)), unit, 0), scale, finite
-
-
-def nan_unless(finite: Any, results: Sequence[Any]) -> list[Any]:
-    return [where(lax.broadcast_in_dim(finite, x.shape, range(finite.ndim)), x, M.nan_of(x)) for x in results]
+    return where(finite, a / M.cast(scale, a.dtype), 0), scale, finite
 
 
 def _size(x: Any) -> Any:
@@ -88,21 +84,26 @@ def lu(a: Any) -> list[Any]:
     return [a, M.join(pivots, 0), order]
 
 
-def _squared_norms(x: Any) -> Any:
-    return lax.reduce_sum(M.real(x * M.conj(x)), (1,))
+def _inner(x: Any, y: Any) -> Any:
+    return lax.reduce_sum(x * M.conj(y), (1,))
 
 
-def _orthogonalised(rows: Any, length: int) -> Any:
-    """Rotate pairs of rows until their first `length` entries are orthogonal: Hestenes's form of Jacobi's method."""
-    count, half, info = rows.shape[0], -(-rows.shape[0] // 2), dtypes.finfo(rows.dtype)
+def _norms(x: Any) -> Any:
+    return lax.sqrt(M.real(_inner(x, x)))
+
+
+def _jacobi(rows: Any, form: Callable[[Any, Any], tuple[Any, Any, Any, Any]]) -> Any:
+    """Rotate pairs of rows until a Hermitian form is zero on every pair.
+
+    `form(upper, lower)` gives its value on each upper row, each lower row and each pair, and what is negligible there.
+    """
+    count, half = rows.shape[0], -(-rows.shape[0] // 2)
 
     def rotate(carry: tuple[Any, Any, Any], _: None) -> tuple[Any, None]:
         upper, lower, moved = carry
-        x, y = upper[:, :length], lower[:, :length]
-        alpha, beta, gamma = _squared_norms(x), _squared_norms(y), lax.reduce_sum(x * M.conj(y), (1,))
+        alpha, beta, gamma, negligible = form(upper, lower)
         size = lax.abs(gamma)
-        needed = size > lax.sqrt(alpha) * lax.sqrt(beta) * float(info.eps) * math.sqrt(length)
-        needed &= lax.min(alpha, beta) > float(info.tiny / info.eps)
+        needed = size > negligible
         gap = (beta - alpha) / 2
         tangent = where(needed, where(gap < 0, -size, size) / (lax.abs(gap) + _hypotenuse(gap, size)), 0)
         cosine = lax.rsqrt(1 + tangent * tangent)
@@ -126,16 +127,40 @@ def _hypotenuse(x: Any, y: Any) -> Any:
     return lax.abs(lax.complex(x, y))
 
 
+def eigh(a: Any) -> list[Any]:
+    """Each row holds `a @ v` and then `v`. XLA has a method of its own, but that stops at half the digits."""
+    (n, _), eps = a.shape, float(dtypes.finfo(a.dtype).eps)
+
+    def form(upper: Any, lower: Any) -> tuple[Any, Any, Any, Any]:
+        (ax, x), (ay, y) = ((rows[:, :n], rows[:, n:]) for rows in (upper, lower))
+        between = (_inner(ax, y) + _inner(x, ay)) / 2
+        return M.real(_inner(ax, x)), M.real(_inner(ay, y)), between, (_norms(ax) + _norms(ay) + eps) * eps
+
+    unit, scale, finite = _normalised(a)
+    rows = _jacobi(M.join([M.transposed(unit), M.eye(a.shape, a.dtype)], 1), form)
+    rows /= M.cast(M.as_column(_norms(rows[:, n:])), a.dtype)
+    values, order = lax.sort_key_val(M.real(_inner(rows[:, :n], rows[:, n:])), M.iota((n,), 0))
+    return nan_unless(finite, [M.transposed(rows[order][:, n:]), values * scale])
+
+
 def svd(a: Any, full_matrices: bool, vectors: bool) -> list[Any]:
     m, n = a.shape
     if m < n:
         s, *factors = svd(M.adjoint(a), full_matrices, vectors)
         return [s, *map(M.adjoint, factors[::-1])]
-    unit, scale, finite = normalised(a)
+    info = dtypes.finfo(a.dtype)
+
+    def form(upper: Any, lower: Any) -> tuple[Any, Any, Any, Any]:
+        x, y = _norms(upper[:, :n]), _norms(lower[:, :n])
+        negligible = x * y * (float(info.eps) * math.sqrt(n))
+        vanishing = lax.min(x, y) < math.sqrt(info.tiny / info.eps)
+        return x * x, y * y, _inner(upper[:, :n], lower[:, :n]), where(vanishing, math.inf, negligible)
+
+    unit, scale, finite = _normalised(a)
     q, r = lax.linalg.qr(unit, full_matrices=full_matrices)
     # The rotations that make the columns of R orthogonal are done to an identity matrix too, which makes it V.
-    rows = _orthogonalised(M.join([M.transposed(r[:n]), M.eye((n, n * vectors), a.dtype)], 1), n)
-    negated, order = lax.sort_key_val(-lax.sqrt(_squared_norms(rows[:, :n])), M.iota((n,), 0))
+    rows = _jacobi(M.join([M.transposed(r[:n]), M.eye((n, n * vectors), a.dtype)], 1), form)
+    negated, order = lax.sort_key_val(-_norms(rows[:, :n]), M.iota((n,), 0))
     if not vectors:
         return nan_unless(finite, [-negated * scale])
     # Dividing the columns by their lengths would give U as well, but not where the matrix is singular.

@@ -12,8 +12,6 @@ from cotan._core.avals import ShapedArray
 from cotan.lax._typed import cast
 from cotan.lax.linalg import _matrix as M
 
-_SWEEPS = 100  # at most, of Jacobi's method
-
 
 def _matrix_rule(name: str) -> Callable[[Rule], Rule]:
     """Enter a rule that gives a list of results, and is spared empty operands and narrow floats."""
@@ -33,10 +31,9 @@ def _matrix_rule(name: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _expander(w: Writer, name: str, *args: Any, out: list[ShapedArray], options: str = "") -> list[Value]:
+def _expander(w: Writer, name: str, *args: Any, out: list[ShapedArray]) -> list[Value]:
     """One of the factorisations that XLA itself writes out in simpler operations, for any device."""
-    names = {"call_target_name": syntax.string(name), "backend_config": syntax.string(options)}
-    return w.op("custom_call", *args, out=out, **names)
+    return w.op("custom_call", *args, out=out, call_target_name=syntax.string(name))
 
 
 @_matrix_rule("cholesky")
@@ -73,10 +70,7 @@ def _ormqr(w: Writer, a: Value, taus: Value, c: Value, *, left: bool, transpose:
 def _eigh(w: Writer, a: Any, *, lower: bool, **params: Any) -> list[Any]:
     strict = M.tril(a, -1) if lower else M.triu(a, 1)
     whole = M.where(M.on_diagonal(a.shape), M.cast(M.real(a), a.dtype), strict + M.adjoint(strict))
-    unit, scale, finite = factorisations.normalised(whole)
-    out = [unit.aval, ShapedArray(a.shape[:-1], scale.dtype)]
-    vectors, values = _expander(w, "Eigh", unit, out=out, options=f"1,1,{_SWEEPS},{dtypes.finfo(a.dtype).eps}")
-    return factorisations.nan_unless(finite, [vectors, values * M.as_column(scale)])
+    return factorisations.for_each(factorisations.eigh, a.ndim - 2, whole)
 
 
 @_matrix_rule("eigvalsh")
