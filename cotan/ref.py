@@ -32,10 +32,15 @@ def _whole(ref: Any) -> Any:
     return _own(get_p.bind(ref))
 
 
+def _is_colon(part: slice) -> bool:
+    return part.start is part.stop is part.step is None
+
+
 def _checked_index(index: Any, array: Any) -> Any:
     """The index, or None if it takes everything."""
     parts = index if type(index) is tuple else (index,)
-    if index is None or all(part is ... for part in parts):
+    slices = [part for part in parts if part is not ...]
+    if index is None or (len(slices) <= array.ndim and all(type(x) is slice and _is_colon(x) for x in slices)):
         return None
     for part, size in zip(parts, array.shape):
         if type(part) is int and not -size <= part < size:
@@ -118,6 +123,11 @@ class _Indexable:
 class _View(_Indexable):
     def __init__(self, parent: Any, index: Any) -> None:
         self.parent, self.index = parent, index
+
+    shape = property(lambda self: _whole(self).shape)
+    dtype = property(lambda self: self.parent.dtype)
+    ndim = property(lambda self: _whole(self).ndim)
+    size = property(lambda self: _whole(self).size)
 
 
 class _At:

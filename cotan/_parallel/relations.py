@@ -93,7 +93,7 @@ def _matrices(primitive: Any) -> Rule:
     return lambda operands, results, **params: _leading(operands, results, len(operands[0]) - primitive.ranks[0])
 
 
-@_rule("tiled_attention tiled_attention_tangent")
+@_rule("tiled_attention tiled_attention_tangent tiled_attention_backward")
 def _heads(operands: Sequence[Shape], results: Sequence[Shape], **params: Any) -> Relation:
     heads = results[0][:-2]
 

@@ -9,11 +9,12 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
+from cotan._core.sizes import is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.tree import tree_map
 from cotan._core.typing import ArrayLike, DType, Shape
 from cotan.lax._call import composite
-from cotan.nn._scores import Band, Operands, Style, capped, dropout_factors, visible
+from cotan.nn._scores import Band, Operands, Style, dropout_factors, finished_scores
 from cotan.nn._softmax import logsumexp, softmax
 from cotan.nn._tiled_attention import tiled_attention
 
@@ -26,12 +27,9 @@ def _hidden_score(dtype: DType) -> float:
 def _plain_attention(x: Operands, style: Style, with_residual: bool) -> tuple[Array, Any]:
     heads = ((0, 1), (0, 1))
     scores = lax.dot_general(x.query, lax.squeeze(x.key, (2,)), (((4,), (3,)), heads))
-    scores, _ = capped(scores if x.bias is None else scores + x.bias, style.cap)
     rows = lax.broadcasted_iota(dtypes.int32, (1, 1, 1, scores.shape[3], 1), 3)
     columns = lax.broadcasted_iota(dtypes.int32, (1, 1, 1, 1, scores.shape[4]), 4)
-    together = None if x.query_segments is None else x.query_segments == x.key_segments.mT
-    if (seen := visible(rows, columns, style.band, x.length, x.mask, together)) is not None:
-        scores = jnp.where(seen, scores, _hidden_score(scores.dtype))
+    scores = finished_scores(scores, x, style, rows, columns, _hidden_score(scores.dtype))
     weights = softmax(scores)
     if x.seed is not None:
         weights = weights * dropout_factors(rows, columns, x.seed, style.dropout)
@@ -51,8 +49,8 @@ def _long_attention(x: Operands, style: Style) -> tuple[Array, Any]:
 
 
 def _is_long(x: Operands, style: Style) -> bool:
-    sizes = (*x.query.shape, *x.key.shape, *x.value.shape)
-    if not all(type(size) is int and size for size in sizes):  # empty, or symbolic
+    sizes = (*x.query.shape[-2:], *x.value.shape[-2:])
+    if is_symbolic(*sizes) or 0 in x.query.shape + x.value.shape:
         return False
     return x.blocks is not None or min(x.query.shape[-2], x.key.shape[-2]) > min(style.tile)
 

@@ -5,12 +5,14 @@ whole matrix of scores and one tile of it alike, in either orientation.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
+from cotan._core.typing import Shape
 from cotan.lax._threefry import threefry2x32_p
 
 TILE = 128
@@ -46,6 +48,10 @@ class Operands(NamedTuple):
     seed: Any = None  # two words for each head's dropout
 
 
+def heads_shape(arrays: Sequence[Any]) -> Shape:
+    return lax.broadcast_shapes(*(x.shape[:-2] for x in arrays))
+
+
 def visible(queries: Array, keys: Array, band: Band, length: Array | None, *masks: Array | None) -> Array | None:
     """Whether the queries at these positions see the keys at those, or None if all of them do."""
     tests = [mask for mask in masks if mask is not None]
@@ -64,6 +70,14 @@ def capped(scores: Array, cap: float | None) -> tuple[Array, Array | None]:
         return scores, None
     squashed = lax.tanh(scores * (1 / cap))
     return cap * squashed, 1 - squashed * squashed
+
+
+def finished_scores(products: Array, x: Operands, style: Style, rows: Array, columns: Array, hidden: float) -> Array:
+    """The scores of all heads at these positions, of which `x` holds the bias, mask and segments."""
+    scores, _ = capped(products if x.bias is None else products + x.bias, style.cap)
+    together = None if x.query_segments is None else x.query_segments == x.key_segments.mT
+    seen = visible(rows, columns, style.band, x.length, x.mask, together)
+    return scores if seen is None else jnp.where(seen, scores, hidden)
 
 
 def dropout_factors(queries: Array, keys: Array, seed: Array, rate: float) -> Array:

@@ -23,7 +23,8 @@ from cotan.interpreters import ad
 from cotan.lax._builtin import Builtin
 from cotan.lax._call import composite
 from cotan.lax._elementwise import unbroadcast
-from cotan.nn._scores import Band, Operands, Style, capped, dropout_factors, visible
+from cotan.nn import _strip_attention as strips
+from cotan.nn._scores import Band, Operands, Style, capped, dropout_factors, heads_shape, visible
 
 _LANES = 16
 _ORIGIN = np.int32(0)
@@ -45,10 +46,6 @@ def _transposed(x: Array) -> Array:
     return lax.optimization_barrier(x.T)
 
 
-def _heads_shape(arrays: Sequence[Any]) -> Shape:
-    return np.broadcast_shapes(*(x.shape[:-2] for x in arrays))
-
-
 def _times(x: Array, factors: Array | None) -> Array:
     return x if factors is None else x * factors
 
@@ -66,8 +63,9 @@ class _Head:
         self.x, self.style = x, style
         self.index: list[Array] = []
         for size in reversed(heads):
-            self.index.insert(0, lax.rem(number, scalar_like(number, size)))
-            number = lax.div(number, scalar_like(number, size))
+            size = jnp.asarray(size, dtypes.int32)
+            self.index.insert(0, lax.rem(number, size))
+            number = lax.div(number, size)
         self.rows, self.columns = style.tile
         self.length = None if x.length is None else self._block(x.length, (_ORIGIN, _ORIGIN), (1, 1)).reshape(())
 
@@ -181,7 +179,7 @@ def _forward(*leaves: Array, layout: PyTreeDef, style: Style) -> list[Array]:
         lowest = jnp.full((1, head.rows), dtypes.finfo(query.dtype).min, query.dtype)
         return _over_keys(head, row, update, (*_zero_sums(head), lowest))
 
-    return _for_query_tiles(x, style, _heads_shape(leaves), tile)
+    return _for_query_tiles(x, style, heads_shape(leaves), tile)
 
 
 @_compiled
@@ -204,7 +202,7 @@ def _tangent(*leaves: Array, layout: PyTreeDef, style: Style) -> list[Array]:
 
         return _over_keys(head, row, update, _zero_sums(head))
 
-    return _for_query_tiles(x, style, _heads_shape(leaves), tile)
+    return _for_query_tiles(x, style, heads_shape(leaves), tile)
 
 
 def _added_at(whole: Array, part: Array, corner: tuple[Any, Any]) -> Array:
@@ -217,7 +215,7 @@ def _added_at(whole: Array, part: Array, corner: tuple[Any, Any]) -> Array:
 def _backward(*leaves: Array, layout: PyTreeDef, style: Style, with_bias: bool) -> list[Array]:
     """The cotangents of the query, key, value and bias of every head, from scores that are computed again."""
     x, largest, d_weighted, d_total = layout.unflatten(leaves)
-    heads, queries, keys = _heads_shape(leaves), x.query.shape[-2], x.key.shape[-2]
+    heads, queries, keys = heads_shape(leaves), x.query.shape[-2], x.key.shape[-2]
 
     def for_head(number: Array) -> list[Array]:
         head = _Head(x, style, heads, number)
@@ -252,17 +250,17 @@ def _backward(*leaves: Array, layout: PyTreeDef, style: Style, with_bias: bool) 
 
 
 class _OnHeads(Builtin):
-    """A primitive on the leaves of `layout`. Its results have a row for each query."""
+    """A primitive on the leaves of `layout`, which treats each head by itself."""
 
     multiple_results = True
 
     def abstract(self, *avals: Any, **params: Any) -> list[ShapedArray]:
-        rows, value = (*_heads_shape(avals), avals[0].shape[-2]), avals[2]
+        rows, value = (*heads_shape(avals), avals[0].shape[-2]), avals[2]
         return [ShapedArray((*rows, value.shape[-1]), value.dtype), ShapedArray((*rows, 1), value.dtype)]
 
-    def apply(self, operands: Any, style: Style) -> list[Array]:
+    def apply(self, operands: Any, style: Style, **params: Any) -> list[Array]:
         leaves, layout = tree_flatten(operands)
-        return self.bind(*leaves, layout=layout, style=style)
+        return self.bind(*leaves, layout=layout, style=style, **params)
 
     def batch(self, args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> tuple[list[Array], list[int]]:
         leading = [lax.broadcast(x, (1,)) if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
@@ -277,6 +275,7 @@ class Attention(_OnHeads):
     """
 
     expand = staticmethod(_forward)
+    expand_on_accelerator = staticmethod(strips.forward)
 
     def abstract(self, *avals: Any, **params: Any) -> list[ShapedArray]:
         weighted, total = super().abstract(*avals, **params)
@@ -295,17 +294,32 @@ class AttentionTangent(_OnHeads):
     """The tangents of the two sums, from (operands, largest scores, tangents of the operands)."""
 
     expand = staticmethod(_tangent)
+    expand_on_accelerator = staticmethod(strips.tangent)
 
     def transpose(self, cotangents: Sequence[Any], *args: Any, layout: PyTreeDef, style: Style) -> list[Any]:
         x, largest, dx = layout.unflatten(args)
-        leaves, backward_layout = tree_flatten((x, largest, *map(ad.instantiate_zeros, cotangents)))
-        parts = _backward(*leaves, layout=backward_layout, style=style, with_bias=dx.bias is not None)
+        operands = x, largest, *map(ad.instantiate_zeros, cotangents)
+        parts = attention_backward_p.apply(operands, style, with_bias=dx.bias is not None)
         found = [unbroadcast(part, a.aval.shape) if ad.is_undefined_primal(a) else None for part, a in zip(parts, dx)]
         return [None] * (len(args) - len(found)) + found
 
 
+class AttentionBackward(_OnHeads):
+    """Each head's cotangents of the operands, from (operands, largest scores, cotangents of the two sums)."""
+
+    expand = staticmethod(_backward)
+    expand_on_accelerator = staticmethod(strips.backward)
+
+    def abstract(self, *avals: Any, **params: Any) -> list[ShapedArray]:
+        return [ShapedArray(heads_shape(avals) + a.shape[-2:], a.dtype) for a in avals[: 3 + params["with_bias"]]]
+
+    def transpose(self, cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Any]:
+        return ad.transpose_function(functools.partial(_backward, **params), args, cotangents)
+
+
 attention_p = Attention("tiled_attention")
 attention_tangent_p = AttentionTangent("tiled_attention_tangent")
+attention_backward_p = AttentionBackward("tiled_attention_backward")
 
 
 def tiled_attention(x: Operands, style: Style) -> list[Array]:

@@ -9,6 +9,9 @@ import pytest
 from oracle import assert_close
 
 import cotan
+from cotan.interpreters import mlir
+from cotan.nn import _strip_attention
+from cotan.nn._tiled_attention import attention_backward_p, attention_p, attention_tangent_p
 from cotan.test_util import check_grads
 from cotan.toolkit import kernels
 from cotan.toolkit.kernels import BlockSizes, CausalMask, FullMask, LocalMask, MultiHeadMask, NumpyMask, SegmentIds
@@ -30,6 +33,16 @@ def dense(q, k, v, seen=True, bias=0, scale=1, cap=None):
 
 def swapped(function):
     return lambda q, k, v, *rest: function(*(x.swapaxes(1, 2) for x in (q, k, v)), *rest).swapaxes(1, 2)
+
+
+@pytest.fixture(params=["tiles", "strips"])
+def passes(request, monkeypatch):
+    """Compile attention as the CPU does, and as accelerators do."""
+    if request.param == "strips":
+        monkeypatch.setattr(_strip_attention, "_SCORES_AT_ONCE", 6000)
+        monkeypatch.setattr(_strip_attention, "_FEWEST_ROWS", 8)
+        for primitive in attention_p, attention_tangent_p, attention_backward_p:
+            monkeypatch.setitem(mlir.lowerings, primitive, primitive.expand_on_accelerator)
 
 
 def agree(ours, theirs, *args, tol=3e-4):
@@ -57,7 +70,7 @@ def operands(queries, keys, batch=(2,)):
         (260, 131, (1024, 1024), (260, 1)),
     ],
 )
-def test_efficient_attention_with_unequal_chunks_and_uneven_lengths(queries, keys, chunks, bias_shape):
+def test_efficient_attention_with_unequal_chunks_and_uneven_lengths(queries, keys, chunks, bias_shape, passes):
     ours = functools.partial(kernels.efficient_attention, query_chunk_size=chunks[0], key_chunk_size=chunks[1])
     theirs = lambda q, k, v, bias: dense(q, k, v, np.tri(queries, keys, dtype=bool), bias, 8**-0.5)
     agree(swapped(ours), theirs, *operands(queries, keys), normal(*bias_shape))
@@ -72,14 +85,14 @@ def test_mha_with_segments(length):
 
 
 @pytest.mark.parametrize("sizes", [None, BlockSizes(8, 16)])
-def test_flash_attention_adds_before_scaling(sizes):
+def test_flash_attention_adds_before_scaling(sizes, passes):
     ids = SegmentIds(rng.integers(0, 4, (2, 30)), np.sort(rng.integers(0, 3, (2, 41))))  # segment 3 sees nothing
     seen = ids.q[:, None, :, None] == ids.kv[:, None, None]
     ours = lambda q, k, v, ab: kernels.flash_attention(q, k, v, ab, ids, sm_scale=0.3, block_sizes=sizes)
     agree(ours, lambda q, k, v, ab: dense(q, k, v, seen, 0.3 * ab, 0.3), *operands(30, 41), normal(2, 4, 30, 41))
 
 
-def test_dropout_comes_after_the_softmax_and_is_the_same_in_every_pass():
+def test_dropout_comes_after_the_softmax_and_is_the_same_in_every_pass(passes):
     q, k, _ = operands(40, 40)
     options = {"causal": False, "dropout_rate": 0.25, "dropout_rng": cotan.random.key(1)}
     whole = swapped(functools.partial(kernels.efficient_attention, **options))
@@ -92,7 +105,7 @@ def test_dropout_comes_after_the_softmax_and_is_the_same_in_every_pass():
     theirs = lambda q, k, v: (dense(q, k, identity, scale=8**-0.5) * kept / 0.75) @ jnp.repeat(v, 2, 1)
     args = q, k, normal(2, 2, 40, 3)
     agree(tiled, theirs, *args)
-    assert_close(cotan.jvp(tiled, args, args)[1], jax.jvp(theirs, args, args)[1], 3e-4)
+    assert_close(cotan.jit(lambda *xs: cotan.jvp(tiled, xs, xs))(*args)[1], jax.jvp(theirs, args, args)[1], 3e-4)
     np.testing.assert_allclose(
         swapped(functools.partial(kernels.efficient_attention, deterministic=True, **options))(q, k, identity),
         plain,
@@ -114,6 +127,7 @@ MASKS = {
         (CausalMask(SHAPE) & NumpyMask(RANDOM)) | LocalMask(SHAPE, (0, 20), 10),
         ((J <= I) & RANDOM) | ((10 <= J - I) & (J - I <= 30)),
     ),
+    "two bands": (LocalMask(SHAPE, (1, 1)) | LocalMask(SHAPE, (0, 0), 4), (abs(J - I) <= 1) | (J - I == 4)),
     "heads": (
         MultiHeadMask([CausalMask(SHAPE), FullMask(SHAPE), NumpyMask(RANDOM), CausalMask(SHAPE)])
         & CausalMask(SHAPE, 9),
@@ -149,14 +163,14 @@ def test_a_huge_mask_is_never_evaluated_whole():
 
 
 @pytest.mark.parametrize("name", MASKS)
-def test_splash_attention(name):
+def test_splash_attention(name, passes):
     mask, seen = MASKS[name]
     ours = kernels.make_splash_mha(mask, BlockSizes(8, 16), attn_logits_soft_cap=3.0)
     agree(ours, lambda q, k, v: dense(q, k, v, seen, cap=3.0), *operands(*SHAPE, ()))
 
 
 @pytest.mark.parametrize("name", ["causal", "heads"])
-def test_splash_with_one_key_head_segments_and_a_batch(name):
+def test_splash_with_one_key_head_segments_and_a_batch(name, passes):
     mask, seen = MASKS[name]
     ids = SegmentIds(np.sort(rng.integers(0, 2, (2, 43))), np.sort(rng.integers(0, 2, (2, 50))))
     seen = seen & (ids.q[:, None, :, None] == ids.kv[:, None, None])

@@ -18,17 +18,22 @@ from cotan.toolkit.kernels._blocks import process_mask
 from cotan.toolkit.kernels._masks import PARTIAL, SKIP, BandMask, MultiHeadMask, by_head
 
 
-def _tables(mask: MultiHeadMask, style: Style) -> dict[str, Array]:
-    """The operands `blocks` and `patterns`. Pattern 0 hides nothing."""
+def _band(lowest: int, highest: int, queries: int, keys: int) -> Band:
+    """The band in which `lowest <= key - query <= highest`."""
+    return Band(None if lowest <= 1 - queries else -lowest, None if highest >= keys - 1 else highest)
+
+
+def _by_blocks(mask: MultiHeadMask, style: Style) -> tuple[dict[str, Array], Band]:
+    """The operands `blocks` and `patterns`, of which the first hides nothing; and a band that holds all the blocks."""
     rows, columns = map(tile_size, mask.shape[1:], style.tile)
     info = process_mask(mask, (rows, columns))
     blocks = np.select([info.block_mask == SKIP, info.block_mask == PARTIAL], [-1, info.mask_next + 1], 0)
-    patterns = np.concatenate([np.ones((1, rows, columns), bool), info.partial_mask_blocks])
+    patterns = np.concatenate([np.ones((1, rows, columns), bool), info.partial_mask_blocks]).reshape(1, 1, -1, columns)
+    _, i, j = np.nonzero(info.block_mask)
+    corners = j * columns - i * rows
+    band = _band(int(corners.min(initial=0)) - rows + 1, int(corners.max(initial=0)) + columns - 1, *mask.shape[1:])
     with cotan.ensure_compile_time_eval():
-        return {
-            "blocks": jnp.asarray(blocks[None], jnp.int32),
-            "patterns": jnp.asarray(patterns.reshape(1, 1, -1, columns)),
-        }
+        return {"blocks": jnp.asarray(blocks[None], jnp.int32), "patterns": jnp.asarray(patterns)}, band
 
 
 def make_splash_mha(
@@ -43,16 +48,14 @@ def make_splash_mha(
     if cap is not None and not 0 < cap < math.inf:
         raise ValueError(with_user_line(f"attn_logits_soft_cap must be positive and finite, or None, but got {cap}."))
     style = Style(cap=None if cap is None else float(cap), tile=largest_tile(block_sizes))
-    (heads, queries, keys), first, tables = mask.shape, mask.masks[0], {}
+    (heads, queries, keys), first = mask.shape, mask.masks[0]
     shared = len(set(mask.masks)) == 1
+    tables: dict[str, Array] = {}
     if shared and isinstance(first, BandMask):
-        before, after = (
-            None if first.lowest <= -queries else -first.lowest,
-            None if first.highest >= keys else first.highest,
-        )
-        style = style._replace(band=Band(before, after))
+        style = style._replace(band=_band(first.lowest, first.highest, queries, keys))
     elif queries and keys:
-        tables = _tables(by_head(first) if shared else mask, style)
+        tables, band = _by_blocks(by_head(first) if shared else mask, style)
+        style = style._replace(band=band)
 
     def splash_attention(q: Any, k: Any, v: Any, segment_ids: Any = None) -> Array:
         x = checked_operands("HTD", q, k, v, None, segment_ids)
