@@ -49,7 +49,8 @@ def _events(recorder: Recorder) -> Iterator[dict[str, Any]]:
     kinds = {x: [_kernel_event(x.compiled.name, part) for part in x.parts()] for x in recorder.totals}
     for callee, thread, spans in recorder.kernels:
         for mark, start, end in spans.tolist():
-            yield kinds[callee][mark - 1] | timing(thread, start, end)
+            # One starts where the last ends, and a viewer that rounds microseconds must not see them overlap.
+            yield kinds[callee][mark - 1] | timing(thread, start, max(start, end - 2))
 
 
 def trace_file(recorder: Recorder) -> bytes:

@@ -23,7 +23,7 @@ from cotan.program._program import Program
 from cotan.program._running import check_arguments
 from cotan.program._summaries import ArtifactKernel, BufferPlan, BufferSlot, LaunchGeometry, PreparedKernel, Schedule
 
-_CAPABILITIES = (70, 75, 80, 86, 87, 89, 90, 100, 103, 120)
+_CAPABILITIES = (80, 86, 87, 89, 90, 100, 103, 120)
 _SOURCES = {plan.Launch: "generated", plan.Matmul: "library", plan.LibraryCall: "library", plan.Callback: "handwritten"}
 
 

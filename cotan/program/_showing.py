@@ -26,8 +26,14 @@ def _bodies(op: Operation) -> Iterator[tuple[str, Program]]:
 def _listing(program: Program, shown: dict[Program, int]) -> Iterator[str]:
     """A body that is used again is only referred to, or else nested calls could take exponential space."""
     for op in program.operations:
-        yield printable(repr(op))
-        for name, body in _bodies(op):
+        bodies = list(_bodies(op))
+        given = [
+            f"{name}={x!s:.{_LONGEST_LABEL}}"
+            for name, x in op.params.items()
+            if x is not None and name not in dict(bodies)
+        ]
+        yield printable(" ".join([repr(op), *given]))
+        for name, body in bodies:
             is_new = body not in shown
             yield f"  {name} {shown.setdefault(body, len(shown))}" + (":" if is_new else ", as above")
             yield from ("    " + line for line in (_listing(body, shown) if is_new else ()))
@@ -41,7 +47,8 @@ def _kernels(program: Program, backend: str, options: CompileOptions) -> str:
         return "It cannot be compiled: " + printable(str(error).partition("\nAt ")[0])
     rows: list[tuple[Any, ...]] = [("item", "blocks", "threads", "schedule", "entry", "operations")]
     for x in prepared.kernels:
-        rows.append((x.work_item_id, *x.launch_geometry, x.schedule.kind, x.entry_name[:20], ", ".join(x.operations)))
+        geometry = [count if type(count) is int else "varies" for count in x.launch_geometry]
+        rows.append((x.work_item_id, *geometry, x.schedule.kind, x.entry_name[:20], ", ".join(x.operations)))
     listed = table(rows, 3) if prepared.kernels else "None: it is all scalar code."
     return f"{listed}\nTemporaries take {prepared.buffer_plan.arena_bytes} bytes."
 

@@ -4,6 +4,8 @@ It exports `int NAME_run(int64_t sizes..., inputs..., outputs...)` and `void NAM
 calls share is the pool of threads and one spare arena, and a call that finds either taken does without it.
 """
 
+import hashlib
+import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -98,6 +100,11 @@ def _take_arena(f: Function, nbytes: str) -> str:
     return block[0]
 
 
+def _constant_offsets(lowering: Lowering) -> list[int]:
+    """Where each constant starts, and then where the last one ends."""
+    return list(itertools.accumulate((x.nbytes + -x.nbytes % _LINE for x in lowering.constants), initial=0))
+
+
 def _run_function(lowering: Lowering, name: str, largest_bytes: Sequence[int]) -> str:
     plan, avals, inputs = (
         lowering.plan,
@@ -105,7 +112,7 @@ def _run_function(lowering: Lowering, name: str, largest_bytes: Sequence[int]) -
         len(lowering.jaxpr.invars),
     )
     f, arrays = Function(plan.variables), [f"%array{n}" for n in range(len(avals))]
-    constants = [f"@constant{n}" for n in range(len(lowering.constants))]
+    constants = [f.offset("@constants", start) for start in _constant_offsets(lowering)[:-1]]
     arena, scratch = plan.arena, plan.thread_scratch
     if plan.variables:
         f.allocas.append(f"%sizes = alloca [{len(plan.variables)} x i64]")
@@ -168,7 +175,7 @@ def _refuse_outside_calls(lowering: Lowering) -> None:
         )
 
 
-def object_file(lowering: Lowering, name: str, largest_bytes: Sequence[int]) -> bytes:
+def object_file(lowering: Lowering, name: str, largest_bytes: Sequence[int]) -> bytearray:
     """The object file of a program. `name` must be a C identifier, and each input has a limit on its bytes."""
     _refuse_outside_calls(lowering)
     if (total := sum(x.nbytes for x in lowering.constants)) > _MOST_CONSTANT_BYTES:
@@ -176,7 +183,15 @@ def object_file(lowering: Lowering, name: str, largest_bytes: Sequence[int]) -> 
     module, target = lowering.module, lowering.target
     parts = [_joined([_STATE, pool_text(target), module.text(), *map(helpers.helper_text, module.helpers)])]
     parts += [_run_function(lowering, name, largest_bytes), _set_threads_function(name)]
-    for n, constant in enumerate(lowering.constants):
-        escaped = constant.tobytes().hex("\\")
-        parts.append(f'@constant{n} = internal constant [{constant.nbytes} x i8] c"\\{escaped}", align {_LINE}\n')
-    return linker.compile_texts(["".join(parts)], target)[0]
+    # As text, the constants would take twenty times their size to compile. They are copied in over a marker instead.
+    marker, starts = hashlib.sha256("".join(parts).encode()).digest(), _constant_offsets(lowering)
+    head, rest, escaped = f"[{len(marker)} x i8]", f"[{starts[-1]} x i8]", "".join(f"\\{byte:02x}" for byte in marker)
+    parts.append(
+        f"@constants = internal externally_initialized constant {{{head}, {rest}}} "
+        f'{{{head} c"{escaped}", {rest} zeroinitializer}}, align {_LINE}\n'
+    )
+    code = bytearray(linker.compile_texts(["".join(parts)], target)[0])
+    first = code.index(marker)
+    for start, constant in zip(starts, lowering.constants):
+        code[first + start : first + start + constant.nbytes] = constant.tobytes()
+    return code
