@@ -75,7 +75,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 
 def split_text(tokens: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rows of `length + 1` tokens to train on, and more from the end of the text to hold back. A short text gets short rows."""
+    """Rows of `length + 1` tokens to train on, and more from the end to hold back. A short text gets short rows."""
     if len(tokens) < FEWEST_TOKENS:
         raise InputError(
             f"The text is too short: it has {len(tokens)} tokens, and at least {FEWEST_TOKENS} are needed."
@@ -112,7 +112,7 @@ def describe_run(args: argparse.Namespace, folder: Path, tokens: np.ndarray) -> 
 
 
 def can_resume(args: argparse.Namespace, folder: Path, run: dict[str, Any]) -> bool:
-    """Whether the output folder has a checkpoint of this very run. It is an error if it holds anything else of value."""
+    """Whether the output folder has a checkpoint of this very run. Anything else of value there is an error."""
     path = args.out / CHECKPOINT
     if args.out.resolve() == folder.resolve() or (
         not path.exists() and any((args.out / x).exists() for x in files.FILES)

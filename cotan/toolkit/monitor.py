@@ -43,10 +43,8 @@ def get_capacity_matrix() -> Matrix:
 
 
 def _described(matrix: Matrix) -> str:
-    return "\n".join(
-        f"{device}: {row['used'] / 2**20:,.1f} MiB of {row['capacity'] / 2**20:,.0f} MiB ({row['used'] / row['capacity']:.1%})"
-        for device, row in matrix.items()
-    )
+    rows = [(device, row["used"] / 2**20, row["capacity"] / 2**20) for device, row in matrix.items()]
+    return "\n".join(f"{name}: {used:,.1f} MiB of {most:,.0f} MiB ({used / most:.1%})" for name, used, most in rows)
 
 
 def get_memory_information() -> str:
@@ -100,7 +98,7 @@ def initialise_tracking(interval: float = 1.0) -> Tracker:
 
 
 def run(interval: float = 1.0, stream: TextIO | None = None) -> Tracker:
-    """Start a live view on `stream`, by default standard error. It prints when the figures change, as the program runs."""
+    """Start a live view on `stream`, by default standard error. It prints whenever the figures change."""
     output, shown = stream or sys.stderr, ""
 
     def show(matrix: Matrix) -> None:

@@ -7,7 +7,7 @@ least float32. `weight_decay_mask` is a tree of booleans, or a function of the p
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -163,7 +163,7 @@ def accumulate(inner: GradientTransformation, steps: int) -> GradientTransformat
 
 
 def _optimizer(
-    starts: dict[str, Callable[[Any], Array]],
+    starts: Mapping[str, Callable[[Any], Array]],
     direction: Callable[[Array, Moments, Any, Array], tuple[Array, Moments]],
     learning_rate: Any,
     weight_decay: float,
@@ -284,7 +284,7 @@ def adafactor(
         u = u / jnp.maximum(1, rms(u) / clipping_threshold) * jnp.maximum(rms(_wide(p)), 1e-3)
         return u, {"rows": rows, "columns": columns}
 
-    starts: dict[str, Any] = {"rows": functools.partial(start, 0), "columns": functools.partial(start, 1)}
+    starts = {"rows": functools.partial(start, 0), "columns": functools.partial(start, 1)}
     return _optimizer(starts, direction, learning_rate, weight_decay, weight_decay_mask, needs_params=True)
 
 

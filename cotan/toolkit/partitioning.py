@@ -31,7 +31,7 @@ AxisRules = Sequence[tuple[str, Any]]
 
 
 def match_partition_rules(rules: Iterable[tuple[str, Any]], params: Any) -> Any:
-    """For each leaf, the spec of the first rule whose pattern is found in its `/`-joined path. One element gets `P()`."""
+    """For each leaf, the first rule's spec whose pattern is found in its `/`-joined path. One element gets `P()`."""
     patterns = [(re.compile(pattern), spec) for pattern, spec in rules]
 
     def spec_of(name: str, leaf: Any) -> Any:
@@ -141,8 +141,8 @@ def make_shard_and_gather_fns(
 ) -> tuple[Any, Any]:
     """Two trees of functions: those that put a leaf on the mesh, and those that fetch it whole to the host.
 
-    Both cast floats, and only floats, to `dtype_specs`: one dtype, or a tree of dtypes or arrays. The mesh is by default
-    the one in force now or, failing that, when a function is called.
+    Both cast floats, and only floats, to `dtype_specs`: one dtype, or a tree of dtypes or arrays. The default mesh
+    is the one in force now or, failing that, when a function is called.
     """
     mesh = _mesh_in_force() if mesh is None else mesh
     specs, structure = tree.flatten(partition_specs)
@@ -180,7 +180,7 @@ def logical_to_mesh_axes(logical_axes: Sequence[str | None], rules: AxisRules) -
 
 
 class DataLayout(NamedTuple):
-    """Which of `num_shards` equal parts of each global batch this process loads, and whether it is the first that does."""
+    """Which of `num_shards` equal parts of each global batch this process loads, and whether it is the first to."""
 
     batch_size: int
     shard_id: int

@@ -32,7 +32,7 @@ class InputError(Exception):
 
 
 def read_text(path: Path) -> str:
-    """The text of a UTF-8 file, or of a UTF-16 or UTF-32 one that has a byte order mark, with `\\n` ending its lines."""
+    """The text of a UTF-8 file, or of a UTF-16 or UTF-32 one with a byte order mark. Its lines end in `\\n`."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give one text file; `cat` can join several.")
     data = path.read_bytes()

@@ -24,7 +24,7 @@ def _parameters(state: Any) -> Any:
 
 
 class CheckpointManager:
-    """Keeps a training state in `streaming_state` or, without the optimiser's state, its `params` in `streaming_params`."""
+    """Keeps a whole training state in `streaming_state`, or only its `params` in `streaming_params`."""
 
     def __init__(
         self,

@@ -47,7 +47,7 @@ def _functions(kind: str, functions: Any, paths: Sequence[LeafPath]) -> dict[Lea
     if functions is None:
         return {}
     named = flatten_tree(functions, sep=".")
-    chosen = {path: named.get(".".join(path), named.get("")) for path in paths}
+    chosen: dict[LeafPath, Any] = {path: named.get(".".join(path), named.get("")) for path in paths}
     for path, function in chosen.items():
         if not callable(function):
             raise CheckpointError(f"{kind} has no function for leaf {shown(path)}. It needs one for every array.")
@@ -74,7 +74,7 @@ def save(
     """Write a tree of arrays and Python scalars, a leaf at a time. The file appears whole or not at all.
 
     Each array goes through its function in `gather_fns`, if given, and floats are stored as `float_dtype`. `format` is
-    "safetensors", which can also hold `metadata`, or "msgpack". All the processes of a job call this, and the first writes.
+    "safetensors", which can also hold `metadata`, or "msgpack". Every process of a job must call this.
     """
     if format not in ("safetensors", "msgpack"):
         raise ValueError(f"format must be 'safetensors' or 'msgpack', got {format!r}.")
@@ -194,7 +194,7 @@ def _check_fits(key: LeafPath, leaf: Any, wanted: Any) -> None:
 
 def _matched(leaves: dict[LeafPath, Any], wanted: dict[LeafPath, Any], is_dotted: bool) -> dict[LeafPath, Any]:
     """The file's leaves under the target's paths. In safetensors only the dotted names have to agree."""
-    name: Callable[[LeafPath], Any] = ".".join if is_dotted else tuple  # type: ignore[assignment]
+    name: Callable[[LeafPath], Any] = ".".join if is_dotted else tuple
     unused = {name(key): (key, leaf) for key, leaf in leaves.items()}
     matched = {}
     for key, like in wanted.items():
@@ -214,6 +214,9 @@ def _placed_like(x: Any, wanted: Any) -> Any:
     """`x` where the target's leaf is: on its devices, or in NumPy."""
     if not isinstance(wanted, (Array, cotan.ShapeDtypeStruct)):
         return x
+    if not _is_key(x) and _kind(x.dtype) == "int" and (narrow := cotan.dtypes.canonicalize_dtype(x.dtype)) != x.dtype:
+        if x.size and not np.iinfo(narrow).min <= x.min() <= x.max() <= np.iinfo(narrow).max:
+            raise ValueError(f"its {x.dtype} values do not fit in {narrow}. Set jax_enable_x64, or use a NumPy target.")
     sharding = wanted.sharding if getattr(wanted, "committed", True) else None
     if sharding is None or _is_key(x):
         return cotan.device_put(x, sharding)
@@ -267,7 +270,7 @@ def load(
             x, like = leaves[key].read(file), wanted.get(key)
             x = x.astype(_cast_dtype(x.dtype, float_dtype), copy=False)
             if _is_key(like):
-                x = random.wrap_key_data(x, dtype=like.dtype)
+                x = random.wrap_key_data(x, dtype=wanted[key].dtype)
             try:
                 return shards[key](x) if shards else _placed_like(x, like)
             except ValueError as error:

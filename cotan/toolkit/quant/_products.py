@@ -21,8 +21,8 @@ _MOST_INT32_TERMS = 2**31 // 127**2  # a longer sum of int8 products could overf
 class _Numbers(NamedTuple):
     """Dimension numbers. Each field has the left operand's axes, then the right one's."""
 
-    summed: tuple[Axes, ...]
-    batch: tuple[Axes, ...]
+    summed: Any
+    batch: Any
 
     def free(self, side: int, ndim: int) -> Axes:
         return tuple(axis for axis in range(ndim) if axis not in self.summed[side] + self.batch[side])

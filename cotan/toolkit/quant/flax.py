@@ -40,8 +40,8 @@ class _Quantized(linen.Module):
                 "or call cotan.compat.install() before anything imports JAX."
             )
         cfg = self.cfg
-        has_key = self.prng_name is not None and self.has_rng(self.prng_name)
-        *stored, context = Context(self.make_rng(self.prng_name) if has_key else None).split(3)
+        key: Any = self.make_rng(self.prng_name) if self.prng_name and self.has_rng(self.prng_name) else None
+        *stored, context = Context(key).split(3)
         if cfg is not None:
             sides = [("qlhs", cfg.fwd.lhs, self.lhs_quant_mode), ("qrhs", cfg.fwd.rhs, self.rhs_quant_mode)]
             if swapped:
@@ -77,7 +77,7 @@ class QDotGeneral(_Quantized):
 
 
 def _swaps_operands(subscripts: str, lhs: Array, rhs: Array) -> bool:
-    """Whether `einsum` hands these operands to `dot_general` in reverse order. Tiny zeros and ones stand in for them."""
+    """Whether `einsum` hands these operands to `dot_general` in reverse. Tiny zeros and ones stand in for them."""
     seen = []
 
     def probe(left: Array, *args: Any, **kwargs: Any) -> Array:
