@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint bench bench-more ecosystem bytecode
+.PHONY: demo test test-all test-model lint bench bench-more bench-generation ecosystem bytecode
 
 demo: .venv/installed bytecode
 	$(BIN)/cotan demo
@@ -11,6 +11,10 @@ test: .venv/installed-test bytecode
 
 test-all: .venv/installed-test bytecode
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m ""
+
+# DistilGPT2 against Hugging Face Transformers. It downloads the model and PyTorch.
+test-model: .venv/installed-transformers bytecode
+	$(BIN)/python -m pytest -q -s tests/toolkit/real_model.py
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
@@ -23,6 +27,9 @@ bench: .venv/installed-test bytecode
 
 bench-more: .venv/installed-test bytecode
 	$(BIN)/python bench/compare.py --suite more_workloads compiled $(ARGS)
+
+bench-generation: .venv/installed-transformers bytecode
+	$(BIN)/python bench/generation.py $(ARGS)
 
 # A sample of each library's own tests. The known failures must not stop the next library.
 ecosystem: .venv/installed-test bytecode

@@ -9,7 +9,9 @@ import random
 import signal
 import subprocess
 import sys
+import sysconfig
 import tracemalloc
+from pathlib import Path
 
 import msgpack
 import numpy as np
@@ -283,6 +285,19 @@ def test_memory_beyond_the_tree_stays_under_twice_a_leaf(path, format, megabytes
     finally:
         tracemalloc.stop()
         path.unlink()
+
+
+def test_the_processes_of_a_job_share_a_checkpoint(tmp_path):
+    command = [
+        Path(sysconfig.get_path("scripts"), "mpiexec"),
+        "-n",
+        "2",
+        sys.executable,
+        Path(__file__).with_name("mpi_job.py"),
+        tmp_path,
+    ]
+    job = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=200)
+    assert job.stdout.count("fine") == 2, job.stderr
 
 
 def test_the_manager_and_the_load_modes(tmp_path):
