@@ -50,16 +50,15 @@ def _counts(step: Any) -> tuple[Any, int]:
     return sum(x.size for x in step.writes), 1
 
 
-def _layouts(step: Any) -> list[str]:
+def _layouts(step: Any) -> tuple[str, str]:
     """Hashes of the types and positions of what a step reads, and of what it writes."""
     if not isinstance(step, steps.Call):
         strides = getattr(step, "product", None)
         reads, writes = ([(x.dtype, x.size) for x in step.buffers if x in side] for side in (step.reads, step.writes))
-        return [digest(reads, strides), digest(writes)]
-    accesses, loads = step.kernel.accesses(), -len(step.kernel.writes)
-    return [
-        digest([(step.kernel.slots[slot], at) for slot, at in side]) for side in (accesses[:loads], accesses[loads:])
-    ]
+        return digest(reads, strides), digest(writes)
+    accesses = [(step.kernel.slots[slot], position) for slot, position in step.kernel.accesses()]
+    loads = len(accesses) - len(step.kernel.writes)
+    return digest(accesses[:loads]), digest(accesses[loads:])
 
 
 class CpuJob:
@@ -141,7 +140,7 @@ class CpuJob:
                 kernel.work_item_id,
                 name,
                 *_counts(step),
-                *_layouts(step),  # type: ignore[call-arg]
+                *_layouts(step),
                 code_format="external" if is_outside else self.code_format,
                 code_size=0 if is_outside else len(functions[name][1]),
                 required_features=required_features(self.lowering.target),

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from cotan._backends.cpu.target import named_target
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr
 from cotan._core.tables import printable, table
 from cotan.program._operations import Kind, Operation
 from cotan.program._options import CompileOptions
 from cotan.program._program import Program
 from cotan.program._reading import as_program
-from cotan.program._stages import prepare
+from cotan.program._stages import job_type, prepare
 from cotan.program._tracing import body_program
 
 _LONGEST_LABEL = 200
@@ -41,9 +42,10 @@ def _listing(program: Program, shown: dict[Program, int]) -> Iterator[str]:
 
 
 def _kernels(program: Program, backend: str, options: CompileOptions) -> str:
+    job_type(backend), named_target(options.cpu)  # a fault in these is the caller's, and not the program's
     try:
         prepared = prepare(program, backend, options)
-    except (TypeError, NotImplementedError) as error:  # such as a custom call, which is worth showing all the same
+    except (TypeError, ValueError, NotImplementedError) as error:  # the rest is worth showing all the same
         return "It cannot be compiled: " + printable(str(error).partition("\nAt ")[0])
     rows: list[tuple[Any, ...]] = [("item", "blocks", "threads", "schedule", "entry", "operations")]
     for x in prepared.kernels:
@@ -56,7 +58,7 @@ def _kernels(program: Program, backend: str, options: CompileOptions) -> str:
 def show(program: Any, backend: str = "cpu", options: CompileOptions | None = None) -> str:
     """The signature, operations and kernels of a program, which may be in any form that `build` takes."""
     program = as_program(program)
-    ports = [("input", op.name, op.result) for op in program.parameters]
+    ports: list[tuple[Any, ...]] = [("input", op.name, op.result) for op in program.parameters]
     ports += [("output", name or n, x) for n, (name, x) in enumerate(zip(program.output_names, program.output_specs))]
     sections = {
         f"Signature of {printable(program.name)}": table(ports),

@@ -1,8 +1,7 @@
 """What the stages of lowering say about a program's kernels and buffers, for any back end."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 
 class LaunchGeometry(NamedTuple):
@@ -55,11 +54,8 @@ class ArtifactKernel:
 K = TypeVar("K", PreparedKernel, ArtifactKernel)
 
 
-class Kernels(tuple[K, ...], Generic[K]):
+class Kernels(tuple[K, ...]):
     """The kernels of a program, in the order that they run."""
-
-    def __new__(cls, kernels: Iterable[K]) -> "Kernels[K]":
-        return super().__new__(cls, kernels)
 
     def by_work_item(self, work_item_id: int) -> K:
         """The kernel of one step of the plan. Loops, branches and scalar code are steps too, but have no kernel."""
