@@ -67,6 +67,7 @@ CASES = {
     "split": ((6, 8), lambda w: sum(X @ part for part in jnp.split(w, 2, 1))),
     "sliced": ((8, 8), lambda w: X @ w[1:7, ::-2]),
     "rows": ((6, 8), lambda w: w[ROWS]),
+    "one row": ((6, 8), lambda w: w[3] + w[ROWS[0, 1]]),
     "filled": ((6, 8), lambda w: jnp.take(w, ROWS + 2, 0, mode="fill", fill_value=7)),
     "columns": ((6, 8), lambda w: w[:, ROWS]),
     "elements": ((6, 8), lambda w: w[ROWS, ROWS.T]),

@@ -62,7 +62,7 @@ class _Footprint:
             if narrow[dim]
         )
         shape: Any = [self.grid[axis] for axis in parallel]
-        if len(np.unique(corners)) < math.prod(shape):
+        if np.size(corners) < math.prod(shape) or not np.diff(np.sort(corners, None)).all():
             return None
         ids, tiled_by = np.indices(shape, sparse=True), []
         for part, size, length, flag in zip(starts, sizes, self.blocking.padded_shape, narrow):

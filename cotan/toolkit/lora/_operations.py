@@ -131,7 +131,10 @@ def _gather(primitive: Primitive, x: LowRankSum, indices: cotan.Array, **params:
 
 
 def _viewed(primitive: Primitive, x: LowRankSum, params: dict[str, Any], view: Callable[[Any], Any], *more: Any) -> Any:
-    return x.rebuilt(primitive.bind(x.w, *more, **params), *map(view, x.factors()))
+    left, right = map(view, x.factors())
+    result = x.rebuilt(primitive.bind(x.w, *more, **params), left, right)
+    # A few rows are cheaper added up than as factors.
+    return result.materialize() if result.size < x.size and result.size <= max(left.size, right.size) else result
 
 
 @primitive_handler("convert_element_type")
