@@ -21,6 +21,7 @@ from cotan._core.typing import Params
 from cotan.interpreters import ad, batching
 from cotan.interpreters import partial_eval as pe
 from cotan.interpreters._tracing import trace_tree
+from cotan.lax._bodies import check_types
 from cotan.lax._builtin import Builtin
 
 _CLOSED_OVER = (
@@ -262,6 +263,7 @@ class CustomCall(Builtin):
         return [*tracers, *args], {"call_jaxpr": jaxpr, "rule": rule, "num_consts": function.num_consts + len(tracers)}
 
     def abstract(self, *avals: Any, call_jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
+        check_types(self.name, avals, call_jaxpr.in_avals)
         return call_jaxpr.out_avals
 
     def effects(self, *avals: Any, call_jaxpr: ClosedJaxpr, **params: Any) -> frozenset[Any]:

@@ -1,5 +1,6 @@
 """`Builder`: makes a program one checked operation at a time."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from cotan import lax
-from cotan._core import dtypes
+from cotan._core import dtypes, hooks
 from cotan._core.array import ArrayImpl, to_array
 from cotan._core.avals import ShapedArray
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from cotan._core.primitive import Primitive, quietly
+from cotan._core.sharding import ambiguity_allowed
 from cotan._core.source import Source, user_source
 from cotan._core.trace import Tracer
 from cotan.program._errors import ErrorKind, ProgramError
@@ -274,7 +276,9 @@ def _converted(data: Any, spec: Spec) -> ArrayImpl:
 def _infer(primitive: Primitive, avals: list[ShapedArray], params: dict[str, Any]) -> tuple[list[Any], frozenset[Any]]:
     """The types and effects of a primitive's results. Whatever its rule objects to becomes a `ProgramError`."""
     try:
-        out, effects = primitive.infer(avals, params)
+        # As in any replayed program, shardings that leave a result's own in doubt are Cotan's to settle.
+        with ambiguity_allowed(True) if hooks.meshes_exist else contextlib.nullcontext():
+            out, effects = primitive.infer(avals, params)
     except ProgramError:
         raise
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, AssertionError, RuntimeError) as error:

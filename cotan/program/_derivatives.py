@@ -159,8 +159,8 @@ def grad(
 ) -> Program:
     """A program with the same parameters, which gives the gradients of the one scalar output, in the order of `wrt`.
 
-    `vjp_rules` maps an operation's name, kind or target to `rule(ctx, cotangent)`, which gets the operands in `ctx.args`
-    and returns a cotangent, or None, for each. It takes precedence over `jvp_rules`.
+    `vjp_rules` maps an operation's name, kind or target to `rule(ctx, cotangent)`, which gets the operands in
+    `ctx.args` and returns a cotangent, or None, for each. It takes precedence over `jvp_rules`.
     """
     return _gradient(program, wrt, False, hooks, jvp_rules, vjp_rules)
 

@@ -243,7 +243,7 @@ def rewrite(program: Program, rules: Layer | Sequence[Layer], *, nested: bool = 
     """A program in which handlers have replaced operations. Each returns a value of the same type, or None to copy.
 
     `rules` is a function of a `Context`, a mapping from names and kinds to such functions, or a list of those layers.
-    A parameter that is replaced leaves the signature. With `nested`, handlers also see inside loops, branches and calls.
+    A parameter that is replaced leaves the signature. With `nested`, handlers also see inside loops and calls.
     """
     rewriter = _Rewriter(program, as_layers(rules), {} if nested else None, False)
     return rewriter.builder.finish(rewriter.outputs())

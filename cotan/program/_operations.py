@@ -13,6 +13,7 @@ from cotan._core.array import to_array
 from cotan._core.avals import same_type
 from cotan._core.jaxpr import JaxprEqn
 from cotan._core.primitive import Primitive
+from cotan._core.sizes import is_symbolic
 from cotan.lax._builtin import Builtin
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._types import WIDE
@@ -116,6 +117,8 @@ class Operation:
             x = np.asarray(x, wanted.dtype)
         with config.enable_x64(wanted.dtype in WIDE):  # otherwise NumPy's default widths are narrowed, as elsewhere
             x = to_array(x)
+        if is_symbolic(*wanted.shape):  # the call solves for the sizes of all its arguments together
+            wanted = wanted.update(shape=x.aval.shape)
         if not same_type(x.aval, wanted):
             kind = ErrorKind.ShapeMismatch if x.aval.dtype == wanted.dtype else ErrorKind.DTypeMismatch
             raise ProgramError(kind, f"The parameter {self.name!r} has type {self.result}, but got {x.aval}.")

@@ -10,6 +10,7 @@ import numpy as np
 
 from cotan._core import config
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, jaxprs_in_params
+from cotan._core.sizes import is_symbolic
 from cotan.lax._call import jit_p
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._operations import Kind, Operation
@@ -110,8 +111,12 @@ class Program:
             message = f"{self.name} takes {[op.name for op in self.parameters]}, got {len(args)} and {list(named)}."
             raise ProgramError(ErrorKind.InvalidOperation, message)
         with self.precision():
-            arrays = map(Operation.checked, self.parameters, [*args, *(named[name] for name in rest)])
-            return tuple(jit_p.bind(*arrays, jaxpr=self.jaxpr, name=self.name))
+            arrays = list(map(Operation.checked, self.parameters, [*args, *(named[name] for name in rest)]))
+            if not any(is_symbolic(*spec.shape) for spec in self.input_specs):
+                return tuple(jit_p.bind(*arrays, jaxpr=self.jaxpr, name=self.name))
+            from cotan.lax._sized_call import call_for_shapes
+
+            return tuple(call_for_shapes(self.jaxpr, arrays, self.name, [op.name for op in self.parameters]))
 
     def verify(self) -> None:
         """Derive every type again, and raise `ProgramError` unless each is the one that the program records."""

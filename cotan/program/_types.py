@@ -149,7 +149,8 @@ class Spec:
         return hash(self._key())
 
     def _key(self) -> tuple[Any, ...]:
-        return self.dtype, self._names, self.shape
+        # A symbolic extent is compared as text, since each loaded program has a scope of its own.
+        return self.dtype, self._names, tuple(n if type(n) is int else str(n) for n in self.shape)
 
     def __repr__(self) -> str:
         axes = ", ".join(f"{name}={extent}" for name, extent in zip(self._names, self.shape))

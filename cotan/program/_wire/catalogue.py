@@ -1,7 +1,8 @@
 """The primitives that a stored program may name, and the parameters that each must have.
 
 This is the reader's first line of defence: a primitive's shape rule assumes parameters of the right form. Primitives
-that can reach outside the program, such as `host_call` and `foreign_call`, are not listed. Entries are never removed.
+that can reach outside the program, such as `host_call` and `foreign_call`, are not listed; nor are those whose
+shape rule traces a body, which could take any time. Entries are never removed.
 """
 
 import functools
@@ -177,7 +178,6 @@ TABLE = {
         "reduce_sum": "axes:axes [out_sharding:sharding?]",
         "reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor": "axes:axes",
         "argmax argmin": "axes:one_axis index_dtype:dtype",
-        "reduce": "jaxpr:graph dimensions:axes computation:none",
     },
     "lax._cumulative": {"cumsum cumprod cummax cummin cumlogsumexp": "axis:axis reverse:flag"},
     "lax._sort": {
@@ -200,7 +200,6 @@ TABLE = {
         "reduce_window_sum reduce_window_max reduce_window_min": _WINDOWS,
         "select_and_gather_add select_and_scatter_add": f"{_WINDOWS} select_prim:comparison",
     },
-    "lax._reduce_window": {"reduce_window": f"{_WINDOWS} jaxpr:open_graph consts:arrays"},
     "lax._fft": {"fft": "fft_type:fft fft_lengths:shape"},
     "lax._call": {"jit": "jaxpr:graph name:text"},
     "lax._scan": {"scan": "jaxpr:graph length:size num_consts:count num_carry:count reverse:flag unroll:number"},
@@ -286,9 +285,10 @@ TABLE = {
 _HOMES = {
     name: (module, keys) for module, rows in TABLE.items() for names, keys in rows.items() for name in names.split()
 }
+NAMES = tuple(_HOMES)
 
 
-@functools.lru_cache(maxsize=len(_HOMES))
+@functools.lru_cache(maxsize=2 * len(NAMES))
 def primitive_named(name: str) -> Primitive | None:
     """The listed primitive of this name, if there is one."""
     if name not in _HOMES:
@@ -312,6 +312,6 @@ def fault(name: str, params: Mapping[str, Any]) -> str | None:
             return f"{name} has no parameter {key!r:.50}"
         form = fields[key][0]
         if not (value is None and form.endswith("?")) and not FORMS[form.rstrip("?")](value):
-            return f"the parameter {key} of {name} must have the form {form!r}, but is a {type(value).__name__} that has not"
+            return f"the parameter {key} of {name} does not have the form {form!r}"
     missing = [key for key, (_, required) in fields.items() if required and key not in params]
     return f"{name} lacks the parameter {missing[0]}" if missing else None

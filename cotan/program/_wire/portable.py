@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cotan import lax
-from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn
+from cotan._core.jaxpr import JaxprEqn
 from cotan._core.lists import merge, select, split_list
 from cotan._core.primitive import Primitive
 from cotan._core.staging import trace_closed
@@ -35,7 +35,7 @@ def _dense(flags: Sequence[bool], values: Sequence[Any]) -> list[Any]:
 
 
 def _traced_backward(backward: Any, residuals: Sequence[Any], outputs: Sequence[Any], wanted: Sequence[Any]) -> Any:
-    """A graph from the residuals and the cotangents of inexact outputs to the cotangents that have a type in `wanted`."""
+    """A graph from the residuals and the inexact outputs' cotangents to the cotangents that `wanted` has types for."""
 
     def pulled(*args: Any) -> list[Any]:
         saved, given = split_list(args, len(residuals))
@@ -130,15 +130,12 @@ def to_plain(eqn: JaxprEqn) -> dict[str, Any]:
         params["bwd"] = graph or _traced_backward(params["bwd"], residuals, params["out_avals"], tangents)
     elif primitive is remat_p:  # a policy changes what is kept in memory, but no value
         params["policy"] = next((name for name, policy in POLICIES.items() if policy is params["policy"]), None)
-    elif primitive is lax.reduce_p:  # its jaxpr says the same
-        params["computation"] = None
     return params
 
 
 def from_plain(primitive: Primitive, params: dict[str, Any], avals: Sequence[Any]) -> dict[str, Any]:
     """The parameters of an equation on operands of these types."""
     if isinstance(primitive, CustomCall):
-        check_types(primitive.name, avals, params["call_jaxpr"].in_avals)
         name, graphs = params.pop("rule_name"), {key: params.pop(key) for key in RULE_GRAPHS}
         params["rule"] = _stored_rule(params, name, graphs)
     elif primitive is custom_lin_p:
@@ -158,6 +155,8 @@ def as_call(eqn: JaxprEqn) -> tuple[Primitive, dict[str, Any]] | None:
     primitive, expand = eqn.primitive, mlir.lowerings.get(eqn.primitive)
     if expand is None:
         return None
+    if hasattr(primitive, "as_plain_call"):
+        return primitive.as_plain_call(**eqn.params)
 
     def flat(result: Any) -> list[Any]:
         return list(result) if primitive.multiple_results else [result]

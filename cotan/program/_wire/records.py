@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from cotan import checkpoint_policies, lax
 from cotan._core import mesh, sharding
 from cotan._core.devices import devices
@@ -41,12 +43,14 @@ def is_axis_name(x: Any) -> bool:
 def _mesh(sizes: Any, names: Any, types: Any, ids: Any) -> Any:
     """A mesh of the devices with these numbers. Where they are missing, an abstract one serves for inspection."""
     plain = len(sizes) <= 64 and all(type(n) is int for n in sizes) and all(map(is_axis_name, names))
-    if not plain or math.prod(sizes) > _MAX_DEVICES:
+    if not plain or not all(type(id) is int for id in ids or ()) or math.prod(sizes) > _MAX_DEVICES:
         raise ValueError(f"a mesh needs named axes, and can have {_MAX_DEVICES} devices at most")
     present = {} if ids is None else {device.id: device for device in devices()}
-    if not ids or not all(id in present for id in ids):
-        return mesh.AbstractMesh(sizes, names, types)
-    return mesh.make_mesh(sizes, names, types, devices=[present[id] for id in ids])
+    if ids is not None and all(id in present for id in ids):
+        return mesh.Mesh(np.array([present[id] for id in ids], object).reshape(sizes), names, types)
+    absent: Any = mesh.AbstractMesh(sizes, names, types)
+    absent.stored_ids = ids
+    return absent
 
 
 def _partition_spec(*entries: Any) -> Any:
@@ -79,6 +83,7 @@ def as_record(x: Any) -> tuple[str, tuple[Any, ...]] | None:
         return "Comparison", (x.name,)
     if isinstance(x, (mesh.Mesh, mesh.AbstractMesh)):
         ids = tuple(device.id for device in x.flat_devices) if isinstance(x, mesh.Mesh) and not x.empty else None
+        ids = getattr(x, "stored_ids", ids)
         return "Mesh", (x.axis_sizes, x.axis_names, x.axis_types, ids)
     if isinstance(x, sharding.PartitionSpec):
         return "PartitionSpec", tuple(True if entry is sharding.UNCONSTRAINED else entry for entry in x)

@@ -71,7 +71,7 @@ def _dtype_code(dtype: DType) -> int:
 
 
 def _largest_byte(aval: ShapedArray) -> int:
-    """Booleans and the narrowest numbers leave the top of their byte clear. The compiler drops bounds checks on that."""
+    """Booleans and the narrowest numbers leave the top of their byte clear, and bounds checks rely on that."""
     if aval.kind == "b":
         return 1
     return (1 << dtypes.itemsize_bits(aval.dtype)) - 1 if dtypes.is_small(aval.dtype) else 255

@@ -10,6 +10,7 @@ from typing import Any
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, jaxprs_in_params
 from cotan._core.trace import state
+from cotan.interpreters import mlir
 from cotan.lax._custom_call import CustomCall
 from cotan.program._builder import Builder, scan_params
 from cotan.program._errors import WireError, WireKind
@@ -189,11 +190,8 @@ class _GraphSink(ValueSink):
     def _equation(self, op: Operation) -> None:
         name = op.primitive.name
         if not _is_listed(op):
-            reason = (
-                "calls Python"
-                if name in _REACHING_OUT or op.primitive in portable.mlir.lowerings
-                else "has no lowering"
-            )
+            calls_out = name in _REACHING_OUT or op.primitive in mlir.lowerings
+            reason = "calls Python or a native library" if calls_out else "has no lowering to other primitives"
             message = f"The operation {name} {reason}, so it cannot be stored. Remove it, or write it with array code."
             raise WireError(WireKind.NotStorable, message)
         stream.check_operands(len(op.operands))
