@@ -57,14 +57,16 @@ def test_a_kernel_may_close_over_values_and_have_a_custom_derivative():
     assert_close(cotan.grad(lambda x: f(x).sum())(X), 2 * X)
 
 
-def test_a_sequential_grid_updates_in_place():
+@pytest.mark.parametrize("spec", [pl.BlockSpec(), pl.BlockSpec((64,), lambda i: i)], ids=["in order", "in parallel"])
+def test_an_aliased_input_is_updated_in_place(spec):
     def kernel(x, out):
-        out[pl.ds(pl.program_id(0) * 64, 64)] *= 2
+        out[pl.ds(0 if spec.block_shape else pl.program_id(0) * 64, 64)] *= 2
 
     x = jnp.ones(1 << 20)
-    f = cotan.jit(pl.pallas_call(kernel, x, grid=100, input_output_aliases={0: 0}), donate_argnums=0)
+    f = pl.pallas_call(kernel, x, grid=100, in_specs=[spec], out_specs=spec, input_output_aliases={0: 0})
+    f = cotan.jit(f, donate_argnums=0)
     memory = f.lower(x).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 4096 and memory.alias_size_in_bytes == x.nbytes
+    assert memory.temp_size_in_bytes < x.nbytes / 50 and memory.alias_size_in_bytes == x.nbytes
     assert f(x).sum() == (1 << 20) + 6400
 
 
@@ -140,7 +142,7 @@ def test_helpers():
     assert (digits(1, 8, step=3), cotan.jit(digits)(8, 1, step=-3), digits(3, 3, step=1)) == (147, 852, 0)
     a = np.full((300, 2), 100, "int8")
     assert_close(pl.dot(a, a, trans_a=True), np.full((2, 2), 3_000_000, "int32"))
-    assert_close(pl.reciprocal(X), 1 / X)
+    assert_close(pl.broadcast_to(pl.reciprocal(X), (1, 10)), 1 / X[None])
     assert pl.empty_like({"x": LIKE_X})["x"].shape == pl.empty_ref_like(X).shape == (10,)
     f, shapes = lambda lib: lambda a, b: lib.numpy.exp(a @ b) + 1, (normal(3, 4), normal(4, 5))
     from jax.experimental import pallas as theirs

@@ -5,6 +5,7 @@ from cotan.experimental.pallas._cores import kernel
 from cotan.experimental.pallas._costs import CostEstimate, estimate_cost
 from cotan.experimental.pallas._helpers import (
     align_to,
+    broadcast_to,
     cdiv,
     debug_check,
     debug_print,
@@ -38,7 +39,6 @@ from cotan.experimental.pallas._specs import (
     squeezed,
 )
 from cotan.lax import empty
-from cotan.numpy import broadcast_to
 from cotan.numpy._dynamic_slices import Slice, ds
 
 dslice = ds

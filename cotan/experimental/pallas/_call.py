@@ -87,7 +87,8 @@ def _trace_step(
     kernel: Callable[..., Any], grid: Grid, tree: PyTreeDef, avals: Sequence[ShapedArray]
 ) -> tuple[ClosedJaxpr, list[Any], list[bool]]:
     """The jaxpr that `GridMapping` describes, the tracers that the kernel closes over, and which Refs it writes to."""
-    unknown, written = grid.count(None), []
+    unknown = grid.count(None)
+    written: list[bool] = []
 
     def step(*args: Any) -> list[Any]:
         ids, sizes, blocks = split_list(args, len(grid), unknown)

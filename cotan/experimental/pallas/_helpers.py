@@ -77,6 +77,11 @@ def multiple_of(x: Any, values: Any) -> Any:
     return x
 
 
+def broadcast_to(a: Any, shape: Sequence[int]) -> Array:
+    """`a`, repeated to fill `shape`."""
+    return jnp.broadcast_to(a, shape)
+
+
 def reciprocal(x: Any, *, approx: bool = False, full_range: bool = True) -> Array:
     """`1 / x`, always at full precision."""
     return jnp.reciprocal(x)

@@ -64,7 +64,8 @@ class _Footprint:
         shape: Any = [self.grid[axis] for axis in parallel]
         if np.size(corners) < math.prod(shape) or not np.diff(np.sort(corners, None)).all():
             return None
-        ids, tiled_by = np.indices(shape, sparse=True), []
+        ids = np.indices(shape, sparse=True)
+        tiled_by: list[int | None] = []
         for part, size, length, flag in zip(starts, sizes, self.blocking.padded_shape, narrow):
             if flag and size < length:
                 fitting = (n for n, i in zip(parallel, ids) if i.size * size == length and (part == i * size).all())

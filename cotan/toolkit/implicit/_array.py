@@ -44,8 +44,9 @@ class ImplicitArray(abc.ABC):
 
     warn_on_materialize: ClassVar[bool] = True
 
-    shape: Any = aux_field(default=_GivenOrInferred(), kw_only=True, repr=False, compare=False)
-    dtype: Any = aux_field(default=_GivenOrInferred(), kw_only=True, repr=False, compare=False)
+    _: dataclasses.KW_ONLY
+    shape: Any = aux_field(default=_GivenOrInferred(), repr=False, compare=False)
+    dtype: Any = aux_field(default=_GivenOrInferred(), repr=False, compare=False)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -47,7 +47,7 @@ def checked_operands(layout: str, q: Any, k: Any, v: Any, bias: Any = None, segm
         raise ValueError(with_user_line(f"{problem}. The heads of q must be a multiple of those of k."))
     batch = of_q.get("B", 1)
     bias = checked_argument("bias", bias, (batch, of_q["H"], of_q["T"], of_k["T"]), broadcasts=True)
-    x = Operands(*(arrays if "B" in layout else [array[None] for array in arrays]), bias)
+    x = Operands(q, k, v, bias) if "B" in layout else Operands(q[None], k[None], v[None], bias)
     if segment_ids is None:
         return x
     pair = segment_ids if isinstance(segment_ids, tuple) else (segment_ids, segment_ids)

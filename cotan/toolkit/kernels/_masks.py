@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -148,7 +148,7 @@ class NumpyMask(Mask):
 class MultiHeadMask(Mask):
     """A mask for each head, all of one shape. Combined with a single mask, each head is."""
 
-    def __init__(self, masks: Sequence[Mask]) -> None:
+    def __init__(self, masks: Iterable[Any]) -> None:
         self.masks = tuple(mask if isinstance(mask, Mask) else NumpyMask(mask) for mask in masks)
         shapes = {mask.shape for mask in self.masks}
         if len(shapes) != 1 or len(self.masks[0].shape) != 2:
