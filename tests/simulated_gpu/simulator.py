@@ -27,7 +27,7 @@ def _immediate(text, dtype):
     if not re.match(r"-?\d", text):
         return None
     bits = int(text[2:], 16) if text[:2] in ("0f", "0d") else int(text.rstrip("U"), 0)
-    return np.array([bits != 0] if dtype == bool else [bits % 256**dtype.itemsize], unsigned(dtype)).view(dtype)
+    return np.array([bits != 0] if dtype.kind == "b" else [bits % 256**dtype.itemsize], unsigned(dtype)).view(dtype)
 
 
 def _reader(text, dtype):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from cotan import lax
+from cotan._backends.cuda.merging import MergePass
 from cotan._core import dtypes
 from cotan._core.array import typeof
 from cotan._core.avals import ShapedArray
@@ -21,6 +22,7 @@ from cotan.lax._builtin import Builtin
 from cotan.lax._formula import Term
 from cotan.lax._gather import take_along
 from cotan.lax._geometry import padded
+from cotan.lax._opaque import foreign_call_p
 from cotan.lax._sort import _on_rows as on_rows
 from cotan.lax._typed import cast, counting
 
@@ -46,13 +48,10 @@ class _Accumulation:
     def _items(self, x: Any) -> list[Any]:
         return [cast(lax.index_in_dim(x, n, 1), self.wide) for n in range(typeof(x).shape[1])]
 
-    def _totals(self, x: Any) -> Any:
-        count, length, inner = typeof(x).shape
-        if length <= _RUN:
-            return functools.reduce(self.primitive.combine, self._items(x))
-        if self.primitive.reduce is not None and typeof(x).kind != "c":
-            return lax.expand_dims(self.primitive.reduce(cast(x, self.wide), (1,)), (1,))
-        return self._totals(lax.reshape(self._totals(self._runs(x, _RUN)), (count, -(-length // _RUN), inner)))
+    def _totals(self, runs: Any) -> Any:
+        if self.primitive.reduce is None or typeof(runs).kind == "c":
+            return functools.reduce(self.primitive.combine, self._items(runs))
+        return lax.expand_dims(self.primitive.reduce(cast(runs, self.wide), (1,)), (1,))
 
     def __call__(self, x: Any, start: Any, inclusive: bool) -> Any:
         """Each element combined with `start` and those before it. Unless `inclusive`, the element is left out."""
@@ -62,11 +61,32 @@ class _Accumulation:
             for item in self._items(x)[: length - 1 + inclusive]:
                 totals.append(self.primitive.combine(totals[-1], item))
             return lax.concatenate([cast(total, typeof(x).dtype) for total in totals[inclusive:]], 1)
-        run = _SCANNED if length > 4 * _SCANNED and inner == 1 else _RUN
-        runs, number = self._runs(x, run), -(-length // run)
+        if length > 2 * _SCANNED and inner == 1:
+            return self._in_chunks(x, start, inclusive)
+        runs, number = self._runs(x, _RUN), -(-length // _RUN)
         starts = self(lax.reshape(self._totals(runs), (count, number, inner)), start, False)
         out = self(runs, lax.reshape(starts, (count * number, 1, inner)), inclusive)
-        return lax.slice_in_dim(lax.reshape(out, (count, number * run, inner)), 0, length, axis=1)
+        return lax.slice_in_dim(lax.reshape(out, (count, number * _RUN, inner)), 0, length, axis=1)
+
+    def _in_chunks(self, x: Any, start: Any, inclusive: bool) -> Any:
+        """Long rows, in two passes: one for the totals of the chunks, and one from where each then starts."""
+        count, length, _ = typeof(x).shape
+        number = length // _SCANNED
+        chunks = totals = self._runs(lax.slice_in_dim(x, 0, number * _SCANNED, axis=1), _SCANNED)
+        while typeof(totals).size > count * number:
+            totals = self._totals(lax.reshape(totals, (typeof(totals).size // _RUN, _RUN, 1)))
+        totals = padded(
+            lax.reshape(totals, (count, number, 1)),
+            self.primitive.identity(self.wide),
+            [(0, 0, 0), (0, 1, 0), (0, 0, 0)],
+        )
+        starts = self(totals, start, False)
+        out = self(chunks, lax.reshape(lax.slice_in_dim(starts, 0, number, axis=1), (count * number, 1, 1)), inclusive)
+        pieces = [lax.reshape(out, (count, number * _SCANNED, 1))]
+        if length % _SCANNED:
+            rest = lax.slice_in_dim(x, number * _SCANNED, None, axis=1)
+            pieces.append(self(rest, lax.index_in_dim(starts, number, 1), inclusive))
+        return lax.concatenate(pieces, 1)
 
 
 def _accumulate(primitive: _cumulative.Cumulative, x: Any, *, axis: int, reverse: bool) -> Any:
@@ -81,37 +101,15 @@ def _accumulate(primitive: _cumulative.Cumulative, x: Any, *, axis: int, reverse
     return lax.reshape(flip(accumulation(rows, start, True)), aval.shape)
 
 
-def _placed(arrays: Sequence[Any], positions: Any) -> list[Any]:
-    """The rows of matrices, with each element moved to its position."""
-    numbers = lax.ScatterDimensionNumbers((), (1,), (1,), (0,), (0,))
-    indices = lax.expand_dims(positions, (2,))
-    place = functools.partial(lax.scatter, dimension_numbers=numbers, unique_indices=True, mode="clip")
-    return [place(unfilled(typeof(x).shape, typeof(x).dtype), indices, x) for x in arrays]
-
-
 def _merge_runs(arrays: Sequence[Any], run: int) -> list[Any]:
-    """Sort rows whose runs of this length are sorted, by all the arrays but the last.
-
-    In a pass, each element searches the run that its own is paired with, to count the elements that come before it.
-    """
-    shape = typeof(arrays[0]).shape
-    passes = (-(-shape[1] // run) - 1).bit_length()
-
-    def one_pass(arrays: Sequence[Any], number: Any) -> tuple[list[Any], None]:
-        position, own = Term(counting(shape, 1)), list(map(Term, arrays[:-1]))
-        length = position.like(run) << Term(number).astype(position.dtype)
-        first, is_later = position & -length, (position & length) != 0
-        other = first ^ length
-        passed, end = other, F.minimum(other + length, shape[1])
-        for step in reversed(range((run << passes - 1).bit_length())):
-            further = passed + (1 << step)
-            found = [Term(take_along(x, (further - 1).value, 1)) for x in arrays[:-1]]
-            # Of equal elements, those of the earlier run stay first.
-            before = _ordering.comes_before(found, own) | (is_later & _ordering.comes_before(found, own, True))
-            passed = F.where(before & (further <= end), further, passed)
-        return _placed(arrays, ((position & ~length) + (passed - other)).value), None
-
-    return lax.scan(one_pass, list(arrays), counting((passes,)))[0] if passes else list(arrays)
+    """Sort rows whose runs of this length are sorted, by all the arrays but the last."""
+    count, length = len(arrays), typeof(arrays[0]).shape[1]
+    while run < length:
+        results = [unfilled(typeof(x).shape, typeof(x).dtype) for x in arrays]
+        written = tuple(range(count, 2 * count))
+        arrays = foreign_call_p.bind(*arrays, *results, function=MergePass(length, run), written=written)
+        run *= 2
+    return list(arrays)
 
 
 def _sorting_order(keys: Sequence[Any]) -> Any:

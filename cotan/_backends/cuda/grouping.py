@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from cotan._backends.cuda import work as kernels
 from cotan._backends.cuda.work import ENOUGH_BLOCKS, LAUNCH_CYCLES, PROCESSORS, Work
+from cotan._compiler import elements, steps
 from cotan._compiler import index as ix
-from cotan._compiler import steps
 from cotan._compiler.graph import Block
 from cotan._compiler.steps import Buffer, Step
 
@@ -280,8 +280,8 @@ class _Sequence:
         counter, body = loop.counter, loop.body
         if any(counter in step.reads for step in body):
             counter.block, counter.carried = self.block, True
-            self.add(kernels.filling(counter, 0))
-            body = [*body, kernels.counting(counter)]
+            self.add(kernels.filling(counter, elements.to_bits(-1, "i64")))
+            body = [kernels.counting(counter), *body]
             loop.writes.add(counter)
         if loop.length is not None:
             body = [step for step in body if step not in loop.swapping]

@@ -9,6 +9,7 @@ from cotan._backends.cuda.grouping import Group, deciders, works_in
 from cotan._backends.cuda.schedule import VECTOR_BYTES, Schedule
 from cotan._backends.cuda.work import ENOUGH_BLOCKS, PROCESSORS, THREADS, WARP, Work, power_above, power_below
 from cotan._compiler import elements, steps
+from cotan._compiler.memory import buffers_of
 from cotan._compiler.steps import Buffer, Step
 
 _SHARED_BYTES = 40 << 10  # of the 48 KB that any launch may have; reductions use the rest
@@ -73,6 +74,16 @@ class BlockProgram(NamedTuple):
     counter: Place | None = None
 
 
+def _nbytes(place: Place) -> int:
+    return (place.part or place.size) * elements.BYTES[place.dtype]
+
+
+def _overlap(a: Place, b: Place) -> bool:
+    if a.space == b.space == "shared":
+        return a.at < b.at + _nbytes(b) and b.at < a.at + _nbytes(a)
+    return a == b
+
+
 class _Hazards:
     """What threads have read and written since the last barrier. It is no hazard if thread 0 alone did both."""
 
@@ -86,9 +97,10 @@ class _Hazards:
 
     def add(self, program: list[Any], accesses: Sequence[tuple[Place, bool]], solo: bool) -> None:
         accesses = [access for access in accesses if access[0].space != "private" and not access[0].constant]
-        earlier = [(place, other) for place, writes in accesses for other in ((True, False) if writes else (True,))]
-        if any(not (solo and self.accesses[key]) for key in earlier if key in self.accesses):
-            self.wait(program)
+        for (earlier, wrote), alone in self.accesses.items():
+            if not (solo and alone) and any((wrote or writes) and _overlap(x, earlier) for x, writes in accesses):
+                self.wait(program)
+                break
         self.accesses.update({key: solo and self.accesses.get(key, True) for key in accesses})
 
 
@@ -105,8 +117,16 @@ class _Launch:
         self.counters = [loop.counter for loop in self.loops] + [group.counter] * (group.counter is not None)
         used = dict.fromkeys([*(x for work in self.works for x in work.touched()), *deciders(group.items)])
         self.used = [x for x in used if x not in self.counters]
-        self.inside = [x for x in self.used if x in local and x not in group.partials]
+        self.inside = [x for x in self.used if x in local and x not in group.partials and not group.copies.get(x)]
+        self.lives: dict[Buffer, tuple[int, int]] = {}  # the first and the last item that needs each of those
+        for number, item in enumerate(group.items):
+            for buffer in (item.reads | item.writes | set(buffers_of(item))).intersection(self.inside):
+                self.lives[buffer] = self.lives.get(buffer, (number,))[0], number
         self._choose_tiles()
+
+    def _meet(self, a: Buffer, b: Buffer) -> bool:
+        (start, end), (first, last) = (self.lives.get(x, (0, len(self.group.items))) for x in (a, b))
+        return start <= last and first <= end
 
     def _choose_tiles(self) -> None:
         group, rows = self.group, self.group.rows
@@ -117,14 +137,16 @@ class _Launch:
             most = (THREADS if self.loops else _TILE_POINTS) // points
             spread = max(rows // (ENOUGH_BLOCKS if group.partials else PROCESSORS), WARP * 2 // points)
             self.tile = min(power_below(min(most, spread, rows // ENOUGH_BLOCKS if group.partials else most)), rows)
-            while self.tile > 1 and sum(x.nbytes for x in self.inside) * self.tile > rows * _SHARED_BYTES // 2:
+            moments = range(len(group.items))
+            most = max(sum(x.nbytes for x, (first, last) in self.lives.items() if first <= n <= last) for n in moments)
+            while self.tile > 1 and most * self.tile > rows * _SHARED_BYTES // 2:
                 self.tile //= 2
         self.tiles = -(-rows // self.tile)
         self.blocks = ENOUGH_BLOCKS if group.partials else min(self.tiles, _MOST_BLOCKS)
         points *= self.tile
-        each = 8 if self.tiles >= ENOUGH_BLOCKS and not self.loops else 1 if points <= THREADS else 2
+        each = 1 if self.loops else min(8, power_below(points * self.blocks // (ENOUGH_BLOCKS * THREADS)))
         heavy = any(len(work.kernel.ops) > 64 for work in self.works) or group.code > 1000
-        most = THREADS if heavy or (points <= 4 * _TILE_POINTS and self.tiles >= ENOUGH_BLOCKS) else 2 * THREADS
+        most = THREADS if heavy or (points <= 4 * _TILE_POINTS and self.tiles >= PROCESSORS) else 2 * THREADS
         self.threads = 1 if points == 1 else min(max(power_above(points // each), WARP), most)
 
     def _argument(self, buffer: Buffer, space: str = "global", size: int | None = None) -> Place:
@@ -145,11 +167,15 @@ class _Launch:
             part = buffer.size // rows * self.tile
         if self.threads == 1:
             return self._private(buffer) if not part and buffer.size <= _PRIVATE_ELEMENTS else None
-        nbytes = (part or buffer.size) * elements.BYTES[buffer.dtype]
-        if nbytes > most or self.shared + nbytes > _SHARED_BYTES:
+        place = Place("shared", 0, buffer.dtype, buffer.size, part)
+        taken = [other for x, other in self.places.items() if other.space == "shared" and self._meet(x, buffer)]
+        for other in sorted(taken):
+            if _overlap(place, other):
+                place = place._replace(at=other.at + _nbytes(other) + -_nbytes(other) % VECTOR_BYTES)
+        if _nbytes(place) > most or place.at + _nbytes(place) > _SHARED_BYTES:
             return None
-        start, self.shared = self.shared, self.shared + nbytes + -nbytes % VECTOR_BYTES
-        return Place("shared", start, buffer.dtype, buffer.size, part)
+        self.shared = max(self.shared, place.at + _nbytes(place))
+        return place
 
     def _place_buffers(self) -> list[Buffer]:
         """Give every buffer a place. Returns those in global memory of which loops work on a nearer copy."""

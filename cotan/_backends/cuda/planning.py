@@ -7,6 +7,7 @@ from typing import Any
 from cotan._backends.cuda import plan
 from cotan._backends.cuda.grouping import Branch, Group, Loop, grouped
 from cotan._backends.cuda.launching import BlockProgram, block_program
+from cotan._backends.cuda.merging import MergePass
 from cotan._backends.cuda.rewriting import with_plain_updates
 from cotan._backends.cuda.work import Work, by_reduction, copying
 from cotan._compiler import index as ix
@@ -79,6 +80,8 @@ class _Planner(planning.Planner):
         if node.op == "dot":
             out = self.buffers[node].resolved()
             return steps.External(node, [out, *args[:2]], [out])
+        if node.op == "foreign" and isinstance(node.attr[0], MergePass):
+            return node.attr[0].work(args)
         if node.op in ("host", "foreign"):
             return steps.External(node, args + outputs * (node.op == "host"), outputs)
         if node.op == "barrier":

@@ -36,7 +36,7 @@ def _walk(x: Node, axes: Sequence[int]) -> int | None:
 def _matrices(
     graph: Graph, x: Node, axes: Sequence[Sequence[int]], dtype: str, transposed: bool | None
 ) -> tuple[Node, Matrices]:
-    """An operand as memory and the way to read it, given its batch, row and column axes. A view is copied if need be."""
+    """An operand as memory and the way to read it, given its batch, row and column axes. It is copied if need be."""
     _, rows, columns = (math.prod(x.shape[axis] for axis in group) for group in axes)
     batch, down, along = (_walk(x, group) for group in axes)
     source, start = (x.args[0], x.attr.offset) if x.op == "view" else (x, 0)

@@ -6,6 +6,7 @@ from typing import Any
 
 from cotan._backends.cuda import products
 from cotan._backends.cuda.expansions import EXPANSIONS, unfilled
+from cotan._backends.cuda.merging import MergePass
 from cotan._backends.cuda.plan import Routine
 from cotan._backends.cuda.planning import may_clash
 from cotan._compiler import index as ix
@@ -82,7 +83,7 @@ def _unfilled(w: Walker, eqn: JaxprEqn) -> Parts:
 
 
 def _foreign_call(w: Walker, eqn: JaxprEqn, *args: Parts) -> None:
-    if not isinstance(function := eqn.params["function"], Routine):
+    if not isinstance(function := eqn.params["function"], (Routine, MergePass)):
         place = f"\nAt {eqn.source_info}." if eqn.source_info else ""
         raise NotImplementedError(
             f"This operation needs {function.name}, a routine that runs only on the CPU. Put its operands there with "

@@ -52,7 +52,7 @@ def _vector_width(work: Work) -> int:
 
 
 def _widened(work: Work, width: int, threads: int) -> Kernel:
-    """The kernel with vectors of this width, and with tiles of results in registers if that leaves work for `threads`."""
+    """The kernel with vectors of this width, and with tiles of results in registers if `threads` stay busy."""
     nest, kernel, results = work.nest, work.kernel, work.count(work.nest.kept)
     if nest.fastest is not None:
         kernel = unrolled(kernel, nest.fastest, width)
@@ -94,7 +94,7 @@ def alone(work: Work) -> tuple[Schedule, int, int]:
     else:
         if across:
             spread = min(power_above(ENOUGH_BLOCKS * THREADS // sums), power_below(terms // 4))
-            team = min(spread, threads // min(WARP, power_above(sums)))
+            team = min(spread, threads // min(WARP if sums >= WARP * PROCESSORS else WARP // 4, power_above(sums)))
         else:
             threads *= 2 if sums < ENOUGH_BLOCKS and terms >= 16 * THREADS else 1
             team = _team(power_below(min(sums // ENOUGH_BLOCKS, 4 * threads // terms)), terms, threads, False)

@@ -94,13 +94,13 @@ class Work(Step):
         return [x for x in dict.fromkeys(self.buffers) if x in self.reads or x in self.writes]
 
 
-def _slots(buffers: Sequence[Buffer]) -> tuple[tuple[str, int], ...]:
+def slots_of(buffers: Sequence[Buffer]) -> tuple[tuple[str, int], ...]:
     return tuple((buffer.dtype, buffer.size) for buffer in buffers)
 
 
 def _over(size: int, ops: Sequence[Op], buffers: Sequence[Buffer]) -> Work:
     write = Write(0, ix.loop_position([size]), len(ops) - 1)
-    return Work(Kernel((size,) * (size > 1), tuple(ops), (write,), _slots(buffers)), buffers)
+    return Work(Kernel((size,) * (size > 1), tuple(ops), (write,), slots_of(buffers)), buffers)
 
 
 def copying(source: Buffer, target: Buffer) -> Work:
@@ -121,7 +121,7 @@ def combining(partials: Buffer, target: Buffer, combine: str) -> Work:
     new = Rewriter((partials.size // target.size, target.size))
     value = new.op("load", target.dtype, (), (1, joined(*new.axes, target.size)))
     new.writes.append(Write(0, new.axes[1], value, combine, None, True))
-    return Work(new.finish(_slots([target, partials])), [target, partials])
+    return Work(new.finish(slots_of([target, partials])), [target, partials])
 
 
 def by_reduction(kernel: Kernel, buffers: Sequence[Buffer]) -> list[Work]:
@@ -144,7 +144,8 @@ def in_two_rounds(work: Work, block: Block) -> list[Work] | None:
     results, terms = work.count(nest.kept), work.count(nest.summed)
     along_rows = nest.fastest in nest.summed
     blocks, team = (results, 4 * THREADS) if along_rows else (-(-results // (4 * WARP)), THREADS // WARP)
-    crowded = blocks < (2 * PROCESSORS if not along_rows else PROCESSORS // 2) and work.cycles > 2 * LAUNCH_CYCLES
+    most_blocks = results if along_rows else -(-results // WARP)
+    crowded = most_blocks < PROCESSORS * (1 if along_rows else 4) and work.cycles > 2 * LAUNCH_CYCLES * most_blocks
     wanted = min(2 * ENOUGH_BLOCKS // blocks, terms // (4 * team)) if crowded else 1
     wanted = max(wanted, terms // (team * _LONGEST_CHAIN))
     if wanted < 2:
@@ -172,7 +173,7 @@ def in_two_rounds(work: Work, block: Block) -> list[Work] | None:
             buffers[write.slot] = Buffer(target.dtype, parts * target.size, block)
             new.writes[number] = write._replace(position=joined(part, write.position, target.size))
             after.append(combining(buffers[write.slot], target, write.combine or ""))
-    return [Work(new.finish(_slots(buffers)), buffers), *after]
+    return [Work(new.finish(slots_of(buffers)), buffers), *after]
 
 
 def _transposed_loads(kernel: Kernel) -> tuple[int, list[int]]:
@@ -222,4 +223,4 @@ def through_tiles(work: Work, block: Block) -> list[Work] | None:
     reading.writes = [write._replace(position=place, guard=None) for write in reading.writes]
     axes, place = point(using, using.axes[-2], using.axes[-1])
     using.add(kernel, axes, None, {load: (first + n, place) for n, load in enumerate(loads)})
-    return [Work(new.finish(_slots(buffers)), buffers) for new in (reading, using)]
+    return [Work(new.finish(slots_of(buffers)), buffers) for new in (reading, using)]
