@@ -9,10 +9,10 @@ Each row of the first table runs in a process of its own, so that the peak is it
 import re
 import subprocess
 import sys
+import timeit
 from pathlib import Path
 
 import numpy as np
-from compare import seconds_per_call
 from library import normal
 
 import cotan as jax
@@ -41,8 +41,10 @@ def with_gradient(attention):
     return jax.grad(lambda *qkv: (attention(*qkv) ** 2).sum(), (0, 1, 2))
 
 
-def milliseconds(function, *args):
-    return 1e3 * seconds_per_call(lambda: jax.block_until_ready(function(*args)), 0.2)
+def milliseconds(functions, *args):
+    """Each function's best time over some rounds, in which they take turns."""
+    calls = [lambda f=f: jax.block_until_ready(f(*args)) for f in map(jax.jit, functions)]
+    return 1e3 * np.min([[timeit.timeit(call, number=1) for call in calls] for _ in range(10)], 0)
 
 
 def resident(field):
@@ -75,14 +77,14 @@ def blocks():
     masks |= {f"local, {n} back": kernels.LocalMask(SHAPE, (n, 0)) for n in (2048, 512, 128)}
     masks["two local bands"] = kernels.LocalMask(SHAPE, (128, 0)) | kernels.LocalMask(SHAPE, (128, 0), -4096)
     args = jax.device_put([normal(HEADS, LENGTH, WIDTH, scale=0.3) for _ in range(3)])
+    attentions = list(map(kernels.make_splash_mha, masks.values()))
+    times = milliseconds([*attentions, *map(with_gradient, attentions)], *args).reshape(2, -1)
     print(
         "| mask | blocks kept | forward, ms | µs a block | with gradient, ms | µs a block |\n|---|--:|--:|--:|--:|--:|"
     )
-    for name, mask in masks.items():
+    for (name, mask), pair in zip(masks.items(), times.T):
         kept = HEADS * np.count_nonzero(kernels.process_mask(mask, (BLOCK, BLOCK)).block_mask)
-        attention = kernels.make_splash_mha(mask)
-        times = [milliseconds(jax.jit(f), *args) for f in (attention, with_gradient(attention))]
-        print(f"| {name} | {kept} | " + " | ".join(f"{ms:.1f} | {1e3 * ms / kept:.0f}" for ms in times) + " |")
+        print(f"| {name} | {kept} | " + " | ".join(f"{ms:.1f} | {1e3 * ms / kept:.0f}" for ms in pair) + " |")
 
 
 def matmul_kernel(x, y, out):
@@ -112,7 +114,7 @@ def pallas():
         ("softmax", softmax, jax.nn.softmax, (x,)),
     ):
         np.testing.assert_allclose(kernel(*args), built_in(*args), atol=1e-3, rtol=1e-3)
-        print(f"| {name} | {milliseconds(kernel, *args):.1f} | {milliseconds(jax.jit(built_in), *args):.1f} |")
+        print("| {} | {:.1f} | {:.1f} |".format(name, *milliseconds([kernel, built_in], *args)))
 
 
 if __name__ == "__main__":
