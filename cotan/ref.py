@@ -7,6 +7,7 @@ from cotan import lax
 from cotan._core import dtypes, hooks
 from cotan._core.array import Array, ArrayImpl, aval_handlers, to_array, typeof
 from cotan._core.avals import ShapedArray
+from cotan._core.device_array import DeviceArray
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer
 from cotan._core.typing import ArrayLike
@@ -21,7 +22,7 @@ _WEAK_KINDS = {"i": "iu", "u": "iu", "f": "iuf", "c": "iufc"}  # the Python numb
 
 def _own(x: Any) -> Any:
     """An array that deleting or donating `x` leaves alone."""
-    return ArrayImpl(x.aval, x._numpy()) if type(x) is ArrayImpl else x
+    return x._alias(x.aval) if type(x) in (ArrayImpl, DeviceArray) else x
 
 
 def _whole(ref: Any) -> Any:
@@ -165,7 +166,7 @@ class Ref(Cell, _Indexable, metaclass=_TracersToo):
         return new_ref, (get(self),)
 
     def __repr__(self) -> str:
-        if type(self._contents) is not ArrayImpl:
+        if not isinstance(self._contents, ArrayImpl):
             return repr(self.aval)
         return "Ref" + repr(self._contents).removeprefix("Array").replace("\n  ", "\n")
 

@@ -1,13 +1,12 @@
 """The stages of a jitted function, for those who want to look at one or compile before the first call."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from cotan._backends import dispatch, routing
-from cotan._compiler import listing, steps
-from cotan._compiler.kernel import cost_of
+from cotan._compiler import listing
+from cotan._compiler.work import work_of
 from cotan._core.avals import ShapeDtypeStruct, same_type
 from cotan._core.device_array import choose_device
 from cotan._core.devices import Device, devices, host
@@ -79,23 +78,6 @@ def _without_statics(signature: Any) -> PyTreeDef:
     return tree_structure(dynamic)
 
 
-def _operations(block: list[steps.Step]) -> float:
-    """The arithmetic operations in some steps, counting one pass of a loop whose length is unknown."""
-    total = 0.0
-    for step in block:
-        if isinstance(step, steps.Call):
-            ops = [op for op in step.kernel.ops if op.name not in ("load", "index")]
-            count = sum(cost_of(op.name, op.attr) if op.name == "routine" else op.name != "const" for op in ops)
-            total += math.prod(step.kernel.extents) * (count + sum(bool(write.combine) for write in step.kernel.writes))
-        elif isinstance(step, steps.Tiles):
-            total += _operations(list(step.calls))
-        elif isinstance(step, steps.Multiply):
-            total += 2 * math.prod(step.product.sizes)
-        elif step.blocks():
-            total += max(map(_operations, step.blocks())) * (getattr(step, "length", None) or 1)
-    return total
-
-
 class _Stage:
     def __init__(
         self, function: Callable[..., Any], signature: Any, staged: Any, donated: tuple[int, ...], place: Placement
@@ -140,7 +122,7 @@ class _Planned(_Stage):
         """The arithmetic operations of one call, and the bytes of the arrays that its steps read and write."""
         plan = self._lowering.plan
         touched = [x for step in plan.steps for x in (*step.reads, *step.writes) if x.place != "tile"]
-        return {"flops": _operations(plan.steps), "bytes accessed": float(sum(x.nbytes for x in touched))}
+        return {"flops": float(work_of(plan.steps).operations), "bytes accessed": float(sum(x.nbytes for x in touched))}
 
 
 class Compiled(_Planned):

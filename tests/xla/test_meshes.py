@@ -106,6 +106,15 @@ def test_stages(mesh):
     assert_trees_close(compiled(x), numbers(8, 8).sum(1))
 
 
+def test_callbacks_see_the_callers_options(mesh):
+    def body(x):
+        return cotan.pure_callback(lambda y: y + jnp.array(1e-12), x, x)
+
+    with cotan.enable_x64(True):
+        y = cotan.jit(cotan.shard_map(body, mesh=mesh, in_specs=P("b"), out_specs=P("b"), check_vma=False))(np.ones(4))
+    np.testing.assert_array_equal(y, np.ones(4) + 1e-12)
+
+
 def test_a_callback_that_fails_on_one_device_stops_none(mesh):
     def fail(index):
         if index == 2:

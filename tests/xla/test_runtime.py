@@ -51,6 +51,14 @@ def test_donation_reuses_memory(device):
     np.testing.assert_array_equal(cotan.jit(lambda a, b: (a * b).sum(), donate_argnums=0)(y, y), ((X + 1) ** 2).sum())
 
 
+def test_a_ref_outlives_the_array_that_it_was_made_from(device):
+    x = cotan.device_put(X, device)
+    ref = cotan.new_ref(x)
+    cotan.jit(lambda x: x + 1, donate_argnums=0)(x)
+    cotan.jit(lambda ref: cotan.ref.set(ref, 0, 7.0))(ref)
+    assert ref[...].device == device and ref[...].tolist() == [7, 1, 2, 3, 4, 5]
+
+
 def test_callbacks_keep_their_order(device):
     seen = []
 
@@ -92,6 +100,8 @@ def test_stages(device):
 def test_running_out_of_memory(device):
     with cotan.default_device(device), pytest.raises(JaxRuntimeError, match="ran out of memory.*smaller batch"):
         jnp.ones((1 << 24, 1 << 24)).block_until_ready()
+    with cotan.default_device(device), pytest.raises(JaxRuntimeError, match="no device can hold"):
+        cotan.jit(lambda x: jnp.broadcast_to(x, (1 << 31, 1 << 31, 6)))(X)
     assert cotan.device_put(X, device).sum() == 15
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from cotan._backends.platforms import Buffer
 from cotan._backends.xla import pjrt, syntax
 from cotan._backends.xla.module import Module
 from cotan._core.avals import ShapedArray
+from cotan._core.config import settings
 from cotan._core.device_array import buffer_on
 from cotan._core.devices import Device, host
 from cotan._core.errors import JaxRuntimeError
@@ -29,19 +30,45 @@ def _tensor_types(avals: Sequence[ShapedArray]) -> tuple[pjrt.TensorType, ...]:
     return tuple(pjrt.TensorType(x.shape, syntax.held_as(x)) for x in avals)
 
 
-def _guarded(callback: Any, errors: list[BaseException], may_stop: bool, *values: np.ndarray) -> tuple[Any, ...]:
-    """Run a callback, and keep its exception for the caller. One replica may not stop: the others would wait for it."""
-    function, inputs, outputs = callback
-    if not errors:
+class _Callbacks:
+    """Calls Python for a program, on XLA's threads but with the caller's options, and keeps the first exception."""
+
+    def __init__(self, may_stop: bool) -> None:
+        self._may_stop = may_stop  # a replica may not, since the others would wait for it
+        self._turn = threading.RLock()
+        self._options: dict[str, Any] = {}
+        self._errors: list[BaseException] = []
+
+    def call(self, callback: Any, *values: np.ndarray) -> tuple[np.ndarray, ...]:
+        function, inputs, outputs = callback
+        own = dict(vars(settings))
+        vars(settings).update(self._options)
         try:
-            with host:
-                results = function(*map(from_tensor, values, inputs))
-            return tuple(np.asarray(to_tensor(x, aval), order="C") for x, aval in zip(results, outputs))
+            if not self._errors:
+                with host:
+                    results = function(*map(from_tensor, values, inputs))
+                return tuple(np.asarray(to_tensor(x, aval), order="C") for x, aval in zip(results, outputs))
         except BaseException as error:
-            errors.append(error)
-    if may_stop:
-        raise RuntimeError("A callback failed.")
-    return tuple(np.zeros(*x[:2]) for x in _tensor_types(outputs))
+            self._errors.append(error)
+        finally:
+            vars(settings).clear()
+            vars(settings).update(own)
+        if self._may_stop:
+            raise RuntimeError("A callback failed.")
+        return tuple(np.zeros(x.shape, x.dtype) for x in _tensor_types(outputs))
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """The context of one whole run, which raises what a callback raised."""
+        with self._turn:
+            self._options, self._errors = dict(vars(settings)), []
+            try:
+                yield
+            except JaxRuntimeError:
+                if not self._errors:
+                    raise
+            if self._errors:
+                raise self._errors.pop(0)
 
 
 # Many jaxprs give one text, such as those of an eager loop that is run again.
@@ -53,35 +80,23 @@ class _Loaded:
 
     def __init__(self, module: Module, devices: Sequence[Device], handles: tuple[Any, ...]) -> None:
         self._constants = [[buffer_on(x, device) for x in module.constants] for device in devices]
-        self._types, self._errors = _tensor_types(module.inputs), list[BaseException]()
-        callbacks = tuple(functools.partial(_guarded, x, self._errors, len(devices) == 1) for x in module.callbacks)
+        self._types = _tensor_types(module.inputs)
+        self._python = _Callbacks(may_stop=len(devices) == 1) if module.callbacks else None
+        callbacks = tuple(functools.partial(self._python.call, x) for x in module.callbacks) if self._python else ()
         compile = pjrt.Executable if callbacks else _shared_executable
         self._executable = compile(module.text, handles, _tensor_types(module.outputs), callbacks)
-        self._calling_back = threading.RLock() if callbacks else None
 
     def run(self, buffers: Sequence[list[Buffer]]) -> Sequence[Sequence[Buffer]]:
         inputs = [given + constants for given, constants in zip(buffers, self._constants)]
-        if self._calling_back is None:
+        if self._python is None:
             return self._executable(inputs, self._types)
         # As on the CPU, a program that calls Python has finished, or raised, by the time that it returns.
-        with self._calling_back, self._raising_what_callbacks_raised(), pjrt.explained():
+        with self._python.serving(), pjrt.explained():
             results = self._executable(inputs, self._types)
             for outputs in results:
                 for buffer in outputs:
                     buffer.block_until_ready()
         return [outputs[:-1] for outputs in results]
-
-    @contextlib.contextmanager
-    def _raising_what_callbacks_raised(self) -> Any:
-        try:
-            yield
-        except JaxRuntimeError:
-            if not self._errors:
-                raise
-        if self._errors:
-            error = self._errors[0]
-            self._errors.clear()
-            raise error
 
     def as_text(self) -> str:
         """The program as XLA has optimised it."""

@@ -1,5 +1,6 @@
 """How MLIR spells types, constants, attributes and strings."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,11 @@ import numpy as np
 
 from cotan._core import dtypes
 from cotan._core.avals import ShapedArray
+from cotan._core.errors import JaxRuntimeError
 from cotan._core.source import with_user_line
 
 _NAMED = {"bool": "i1", "bfloat16": "bf16", "complex64": "complex<f32>", "complex128": "complex<f64>"}
+_MOST_ELEMENTS = 2**52  # XLA ends the process if a count of bits overflows
 
 
 def held_as(aval: ShapedArray) -> np.dtype:
@@ -30,6 +33,8 @@ def tensor_type(aval: ShapedArray) -> str:
         raise NotImplementedError(
             with_user_line(f"StableHLO is written for fixed sizes, but an array has type {aval}. Use concrete shapes.")
         )
+    if math.prod(size or 1 for size in aval.shape) > _MOST_ELEMENTS:
+        raise JaxRuntimeError(with_user_line(f"RESOURCE_EXHAUSTED: no device can hold an array of type {aval}."))
     return f"tensor<{''.join(f'{size}x' for size in aval.shape)}{element_type(held_as(aval))}>"
 
 
