@@ -10,7 +10,7 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import Array, ArrayImpl, scalar, scalar_like, to_array, typeof
 from cotan._core.avals import ShapedArray, canonicalize_axis, canonicalize_shape
-from cotan._core.sizes import fits_int32, is_symbolic, max_dim, min_dim
+from cotan._core.sizes import fits_int32, is_symbolic, max_dim
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer
 from cotan._core.typing import ArrayLike, Shape
@@ -109,7 +109,7 @@ class DynamicSlice(Indexing):
         if dim is None:
             return gather(operand, indices, GatherDimensionNumbers(window, (), axes), slice_sizes, mode=CLIP), 0
         numbers = GatherDimensionNumbers(window, (), tuple(axis + (axis >= dim) for axis in axes), (dim,), (0,))
-        sizes = _shapes.inserted(slice_sizes, dim, min_dim(size, 1))
+        sizes = _shapes.inserted(slice_sizes, dim, int(size != 0))
         return gather(operand, indices, numbers, sizes, mode=CLIP, unique_indices=True), 0
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import Array, scalar_like, typeof
 from cotan._core.avals import ShapedArray, canonicalize_shape
-from cotan._core.sizes import min_dim
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike, Shape
 from cotan.interpreters import ad, batching
@@ -34,7 +33,9 @@ class Gather(_addressing.Indexing):
     ) -> ShapedArray:
         numbers = dimension_numbers
         _addressing.check_numbers(self.name, operand, indices, numbers)
-        if len(slice_sizes) != operand.ndim or not all(0 <= n <= limit for n, limit in zip(slice_sizes, operand.shape)):
+        # A batching axis may be empty, since the result then is too.
+        room = [1 if axis in numbers.operand_batching_dims else size for axis, size in enumerate(operand.shape)]
+        if len(slice_sizes) != operand.ndim or not all(0 <= n <= limit for n, limit in zip(slice_sizes, room)):
             raise TypeError(
                 f"The slice_sizes of gather, {slice_sizes}, must fit in the operand's shape {operand.shape}."
             )
@@ -111,7 +112,7 @@ class Gather(_addressing.Indexing):
             numbers = _addressing.with_listing_axis(dimension_numbers)
             params |= {"unique_indices": False, "indices_are_sorted": False}
         else:
-            numbers, slice_sizes = _addressing.with_batching_axis(dimension_numbers), (min_dim(size, 1), *slice_sizes)
+            numbers, slice_sizes = _addressing.with_batching_axis(dimension_numbers), (int(size != 0), *slice_sizes)
         return self.bind(operand, indices, dimension_numbers=numbers, slice_sizes=slice_sizes, **params), 0
 
 

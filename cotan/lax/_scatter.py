@@ -14,7 +14,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array, scalar_like, typeof
 from cotan._core.avals import ShapedArray
 from cotan._core.jaxpr import eval_jaxpr
-from cotan._core.sizes import at_most, is_symbolic, min_dim
+from cotan._core.sizes import at_most, is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.staging import trace_to_jaxpr
 from cotan._core.typing import ArrayLike, Shape
@@ -54,12 +54,11 @@ def _read_back(x: Any, indices: Any, shape: Shape, params: dict[str, Any], dropp
     aval, numbers = typeof(x), params["dimension_numbers"]
     if not aval.size:
         return _shapes.broadcast(scalar_like(x, dropped), shape)
-    sizes = _window_sizes(aval.ndim, shape, numbers)
     return gather(
         x,
         indices,
         numbers,
-        [min_dim(n, aval.shape[axis]) if axis in numbers[3] else n for axis, n in enumerate(sizes)],
+        _window_sizes(aval.ndim, shape, numbers),
         unique_indices=params["unique_indices"],
         indices_are_sorted=params["indices_are_sorted"],
         mode=CLIP if params["mode"] is CLIP else FILL_OR_DROP,

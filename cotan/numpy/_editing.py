@@ -92,6 +92,8 @@ def resize(a: ArrayLike, new_shape: Any) -> Array:
     count = math.prod(shape)
     if not x.size:
         return lax.full_like(x, 0, shape=shape)
+    if is_symbolic(count, x.size):
+        return lax.reshape(take(x, jnp.arange(count), mode="wrap"), shape)
     return lax.reshape(lax.tile(x, (-(-count // x.size),))[:count], shape)
 
 

@@ -10,7 +10,7 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
-from cotan._core.sizes import is_symbolic
+from cotan._core.sizes import is_symbolic, max_dim
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
@@ -52,8 +52,8 @@ def polyval(p: ArrayLike, x: ArrayLike, *, unroll: int = 16) -> Array:
 
 def _same_length(name: str, a1: ArrayLike, a2: ArrayLike) -> list[Array]:
     pair = [jnp.atleast_1d(p) for p in promote_dtypes(a1, a2, name=name)]
-    length = max(map(len, pair))
-    return [lax.pad(p, convert(0, p.dtype), [(length - len(p), 0, 0)] + [(0, 0, 0)] * (p.ndim - 1)) for p in pair]
+    length = max_dim(*[p.shape[0] for p in pair])
+    return [lax.pad(p, convert(0, p.dtype), [(length - p.shape[0], 0, 0)] + [(0, 0, 0)] * (p.ndim - 1)) for p in pair]
 
 
 def polyadd(a1: ArrayLike, a2: ArrayLike) -> Array:

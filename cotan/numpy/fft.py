@@ -15,7 +15,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, scalar_like
 from cotan._core.avals import canonicalize_axis
-from cotan._core.sizes import as_size
+from cotan._core.sizes import as_size, max_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike
 from cotan.lax._fft import FftType
@@ -80,7 +80,7 @@ def _transform(name: str, kind: FftType, a: ArrayLike, s: Sizes, axes: Sizes, no
     order = [axis for axis in range(a.ndim) if axis not in axes] + axes
     out = lax.transpose(lax.fft(lax.transpose(a, order), kind, lengths), [order.index(axis) for axis in range(a.ndim)])
     power = _FORWARD_POWERS[norm] * (-1 if kind in (FftType.IFFT, FftType.IRFFT) else 1)
-    return out * max(math.prod(lengths), 1) ** power if power else out
+    return out * max_dim(math.prod(lengths), 1) ** float(power) if power else out
 
 
 def _transform_1d(name: str, kind: FftType, a: ArrayLike, n: int | None, axis: int, norm: str | None) -> Array:

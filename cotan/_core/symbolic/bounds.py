@@ -1,6 +1,9 @@
 """Bounds on polynomials of sizes. They are always true, though not always the tightest."""
 
+import functools
 import math
+import operator
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +23,11 @@ Interval = tuple[Bound, Bound]
 
 _DEPTH = 4  # how many facts one proof may chain
 _STEPS = 400  # how many polynomials one search may look at
+_CACHED = 4096
+_HUGE = 2**80
+# At each point, a variable takes the entry that its name picks.
+_POINTS = [(1, 1, 1), (2, 3, 5), (64, 64, 64), (_HUGE, 1, 1), (1, _HUGE, 1), (1, 1, _HUGE), (_HUGE, _HUGE, _HUGE)]
+_ON_INTS = {"floordiv": operator.floordiv, "mod": operator.mod, "max": max, "min": min}
 
 
 def _interval_of(dim: Any) -> Interval:
@@ -46,15 +54,44 @@ def _operation_interval(operation: str, left: Interval, right: Interval) -> Inte
     return min(corners), max(corners)
 
 
+@functools.lru_cache(maxsize=_CACHED)
+def _samples(monomial: Monomial) -> list[int | None]:
+    """A monomial's value at each of a few points, or None where it divides by zero."""
+    values: list[Any] = [1] * len(_POINTS)
+    for atom in monomial:
+        if type(atom) is str:
+            found: list[Any] = [point[zlib.crc32(atom.encode()) % 3] for point in _POINTS]
+        else:
+            pairs = zip(*(_values(polynomial_of(operand)) for operand in atom[1:]))
+            undefined = (None,) if atom[0] in ("max", "min") else (None, 0)
+            found = [None if a is None or b in undefined else _ON_INTS[atom[0]](a, b) for a, b in pairs]
+        values = [None if x is None or y is None else x * y for x, y in zip(values, found)]
+    return values
+
+
+def _values(polynomial: Polynomial) -> list[int | None]:
+    points = zip(*map(_samples, polynomial)) if polynomial else [()] * len(_POINTS)
+    return [None if None in terms else sum(map(operator.mul, terms, polynomial.values())) for terms in points]
+
+
+def _least_sample(polynomial: Polynomial) -> Bound:
+    return min((value for value in _values(polynomial) if value is not None), default=math.inf)
+
+
 class Prover:
     """Finds lower bounds, given polynomials that are known not to be negative."""
 
     def __init__(self) -> None:
         self._facts: list[Polynomial] = []
         self._ranges: dict[Monomial, Interval] = {}
+        self._interval = functools.lru_cache(maxsize=_CACHED)(self._find_interval)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Prover, (), {"_facts": self._facts, "_ranges": self._ranges}
 
     def assume(self, fact: Polynomial) -> None:
         """Take it that `fact >= 0`."""
+        self._interval.cache_clear()
         monomials = [monomial for monomial in fact if monomial]
         if len(monomials) == 1:
             monomial, constant = monomials[0], fact.get((), 0)
@@ -76,7 +113,7 @@ class Prover:
         steps = [_STEPS]
         return max(self._search(polynomial, depth, steps) for depth in (1, 2, _DEPTH))
 
-    def _interval(self, monomial: Monomial) -> Interval:
+    def _find_interval(self, monomial: Monomial) -> Interval:
         if len(monomial) != 1:
             low, high = 1, 1
             for atom in monomial:
@@ -98,10 +135,14 @@ class Prover:
         steps[0] -= 1
         if depth == 0 or steps[0] < 0:
             return best
+        # No bound is above a value that is taken. Without constraints, any sample of the variables gives one.
+        taken = math.inf if self._facts or self._ranges else _least_sample(polynomial)
+        if best >= taken or taken < -_HUGE // 2**32:
+            return best
         for smaller, scale in self._reductions(polynomial, depth, steps):
             found = self._search(smaller, depth - 1, steps)
             best = max(best, found if abs(found) == math.inf else -(-found // scale))
-            if steps[0] < 0:
+            if steps[0] < 0 or best >= taken:
                 return best
         for atom in atoms_of(polynomial):
             if type(atom) is tuple and atom[0] in ("max", "min"):  # it is one of its operands
@@ -138,6 +179,7 @@ def _is_plain(polynomial: Polynomial) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=_CACHED)
 def _definition(atom: Atom) -> Sequence[Polynomial]:
     """What follows from the meaning of an operation, as polynomials that are not negative."""
     if type(atom) is str:
