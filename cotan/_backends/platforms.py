@@ -18,7 +18,7 @@ MeshProgram = Callable[[list[list[Buffer]]], Sequence[Sequence[Buffer]]]  # with
 
 # Each has `start(name) -> Platform`, which raises a RuntimeError that says what to do if there is no such device.
 _MODULES = {
-    "cuda": "cotan._backends.cuda.platform",
+    "cuda": "cotan._backends.cuda.start",
     "tpu": "cotan._backends.xla.platform",
     "xla_cpu": "cotan._backends.xla.platform",
 }

@@ -73,8 +73,11 @@ class _Export:
         return self.__array__().data
 
     @property
-    def __cuda_array_interface__(self) -> Any:
-        raise AttributeError("__cuda_array_interface__ is only defined for arrays in a GPU's memory.")
+    def __cuda_array_interface__(self: Any) -> Any:
+        if type(self) is DeviceArray and self.device.platform == "gpu" and self.dtype in dtypes.NUMPY_KINDS:
+            if describe := getattr(self.device.client, "cuda_array_interface", None):
+                return describe(self.buffer(), self.aval)
+        raise AttributeError("__cuda_array_interface__ is only defined for arrays of NumPy's dtypes on a GPU.")
 
 
 class _NoExport:

@@ -1,5 +1,6 @@
 """Calls to LAPACK and BLAS: through SciPy's wrappers on NumPy arrays, and as equations that compile to native calls."""
 
+import contextvars
 import functools
 import importlib
 import math
@@ -18,6 +19,8 @@ INT = np.dtype(np.int32)
 _LARGEST_INT = 2**31 - 1
 _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 _COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd", "sytrd": "hetrd"}
+# While a program is compiled for a GPU: a function that takes the place of `lapack` and `blas`.
+stand_in: contextvars.ContextVar[Any] = contextvars.ContextVar("stand_in", default=None)
 
 
 class Updated(NamedTuple):
@@ -46,14 +49,14 @@ class Workspace(NamedTuple):
     dtype: DType
 
 
-def _full_name(routine: str, dtype: np.dtype) -> str:
+def full_name(routine: str, dtype: np.dtype) -> str:
     return _PREFIXES[dtype.name] + (_COMPLEX_NAMES.get(routine, routine) if dtype.kind == "c" else routine)
 
 
 @functools.cache
 def wrapper(routine: str, dtype: np.dtype, library: str = "lapack") -> Any:
     """SciPy's Python wrapper of a routine, named as for real numbers and without its type letter."""
-    return getattr(importlib.import_module(f"scipy.linalg.{library}"), _full_name(routine, dtype))
+    return getattr(importlib.import_module(f"scipy.linalg.{library}"), full_name(routine, dtype))
 
 
 def check_size(name: str, count: int) -> None:
@@ -99,11 +102,11 @@ def _call(function: Foreign, args: tuple[Any, ...]) -> list[Array]:
         else:
             flat.append(arg)
     written = tuple(position for position, arg in enumerate(flat) if isinstance(arg, (Updated, Output, Scratch)))
-    results = foreign_call_p.bind(*map(_operand, flat), function=function, written=written)
+    results = foreign_call_p.bind(*map(operand, flat), function=function, written=written)
     return [result for position, result in zip(written, results) if not isinstance(flat[position], Scratch)]
 
 
-def _operand(arg: Any) -> Array:
+def operand(arg: Any) -> Array:
     if isinstance(arg, (int, str)):
         value = _number(arg)
         return ArrayImpl(ShapedArray((), value.dtype), value)
@@ -119,9 +122,13 @@ def lapack(routine: str, dtype: np.dtype, *args: Any) -> list[Array]:
 
     Fortran reads a row-major matrix as its transpose. No size may be zero.
     """
-    return _call(Foreign("scipy.linalg.cython_lapack", _full_name(routine, dtype)), (*args, Output((), INT)))
+    if (other := stand_in.get()) is not None:
+        return other(routine, dtype, *args)
+    return _call(Foreign("scipy.linalg.cython_lapack", full_name(routine, dtype)), (*args, Output((), INT)))
 
 
 def blas(routine: str, dtype: np.dtype, *args: Any) -> list[Array]:
     """Call a BLAS routine, in the manner of `lapack`."""
-    return _call(Foreign("scipy.linalg.cython_blas", _full_name(routine, dtype)), args)
+    if (other := stand_in.get()) is not None:
+        return other(routine, dtype, *args)
+    return _call(Foreign("scipy.linalg.cython_blas", full_name(routine, dtype)), args)
