@@ -29,7 +29,7 @@ _INTERNAL_ERROR = 14
 def load(name):
     [library] = [library for library in LIBRARIES if library.name == name]
     functions = {}
-    for function, prototype in library.prototypes.items():
+    for function, prototype in (library.prototypes | {"cublasGemmEx": "piiiiippiipiippiiii"}).items():
         kind = ctypes.CFUNCTYPE(c_int, *[binding.C_TYPES[letter] for letter in prototype])
         functions[function] = kind(driver.guarded(function, globals().get(function) or _typed(function), _INTERNAL_ERROR))
     return SimpleNamespace(**functions)
@@ -239,6 +239,19 @@ def cublasSetPointerMode_v2(handle, mode):
     get("cublas", handle).mode = mode
 
 
+def cublasGemmEx(handle, flip_a, flip_b, m, n, k, alpha, a, kind, lda, b, b_kind, ldb, beta, c, c_kind, ldc, *modes):
+    """The plain product that the benchmark compares with."""
+    handle = _handle("cublas", handle)
+    assert not (flip_a or flip_b) and kind == b_kind == c_kind
+
+    def run():
+        shapes = (a, (m, k), lda), (b, (k, n), ldb), (c, (m, n), ldc)
+        left, right, out = (array(handle.context, at, _DTYPES[kind], shape, (1, step)) for at, shape, step in shapes)
+        out[...] = left @ right
+
+    stream_of(handle.stream).add("gemm", run)
+
+
 def _typed(function):
     library, letter, routine, suffix = re.fullmatch("(cusolver|cublas|cusparse)(?:Dn)?([SDCZ])([a-z2]+)(.*)", function).groups()
     dtype = np.dtype({"S": "f4", "D": "f8", "C": "c8", "Z": "c16"}[letter])
@@ -251,27 +264,31 @@ def _lapack(library, dtype, name, handle, *args):
     handle, routine = _handle(library, handle), _REAL_NAMES.get(name[1:], name[1:])
     parameters = [text.partition("[")[::2] for text in _PARAMETERS[routine].split()]
     given = dict(zip([name for name, _ in parameters], args, strict=True))
+    is_complex = dtype.kind == "c"
     assert given.get("lwork", _LENGTH) >= _LENGTH and given["lda"] >= 1
     assert routine != "trsm" or handle.mode == cusolver.C.CUBLAS_POINTER_MODE_DEVICE
     assert routine != "gesvd" or min(given["m"], given["ldu"]) >= given["n"] <= given["ldvt"]
 
+    def scratch():
+        return [np.zeros(1 << 16, np.complex128), np.array(1 << 16, np.int32)]
+
+    def as_lapack_takes_it(parameter, shape):
+        value = given[parameter]
+        if parameter == "work":
+            scribble(handle.context, value, _LENGTH * dtype.itemsize)
+            return [x for _ in range({"getrf": 0, "syevd": 2 + is_complex}.get(routine, 1)) for x in scratch()]
+        if shape or parameter == "info":
+            count = int(np.prod(eval(shape[:-1] or "1", dict(given))))
+            kind = np.finfo(dtype).dtype if parameter in ("W", "D", "E", "S", "rwork") else dtype
+            kind = np.int32 if parameter in ("ipiv", "info") else kind
+            found = array(handle.context, value, kind, (count,)) if count else np.zeros(1)
+            return scratch()[:is_complex] if parameter == "rwork" else [found]
+        if parameter in _LETTERS or parameter.startswith("job"):
+            return [np.array(ord(_LETTERS[parameter][value]) if parameter in _LETTERS else value, np.uint8)]
+        return [] if parameter == "lwork" else [np.array(value, np.int32)]
+
     def run():
-        values, size = [], 1 << 16
-        for parameter, shape in parameters:
-            value = given[parameter]
-            if parameter == "work":
-                scribble(handle.context, value, _LENGTH * dtype.itemsize)
-                extras = [np.zeros(size, np.complex128), np.array(size, np.int32)]
-                values += {"getrf": [], "syevd": extras[:1] + [x.copy() for x in extras[::-1] * (1 + (dtype.kind == "c"))] + extras[1:]}.get(routine, extras)
-            elif shape or parameter == "info":
-                count = int(np.prod(eval(shape[:-1] or "1", dict(given))))
-                kind = np.int32 if parameter in ("ipiv", "info") else np.finfo(dtype).dtype if parameter in ("W", "D", "E", "S", "rwork") else dtype
-                found = array(handle.context, value, kind, (count,)) if count else np.zeros(1)
-                values += [found] if parameter != "rwork" else [np.zeros(size)] * (dtype.kind == "c")
-            elif parameter in _LETTERS or parameter.startswith("job"):
-                values.append(np.array(ord(_LETTERS[parameter][value]) if parameter in _LETTERS else value, np.uint8))
-            elif parameter != "lwork":
-                values.append(np.array(value, np.int32))
+        values = [x for parameter in parameters for x in as_lapack_takes_it(*parameter)]
         module = "scipy.linalg.cython_" + ("blas" if library == "cublas" else "lapack")
         call = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(values))(Foreign(module, name.lower()).address())
         call(*[x.ctypes.data for x in values])

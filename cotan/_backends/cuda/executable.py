@@ -49,7 +49,7 @@ class Executable:
 
     def __init__(self, card: Card, lowering: Lowering, collectives: Any = None) -> None:
         self.card, self._collectives = card, collectives
-        self._callbacks, self._donated = lowering.callbacks, lowering.donated
+        self._lowering, self._callbacks, self._donated = lowering, lowering.callbacks, lowering.donated
         made = lowering.device_plan()
         self._outputs = list(zip([aval.nbytes for aval in lowering.jaxpr.out_avals], made.reused))
         memories = dict.fromkeys(memory for step in plan.all_steps(made.steps) for memory in _memories(step))
@@ -72,6 +72,15 @@ class Executable:
             self._constants = [card.upload(np.ascontiguousarray(value)) for value in lowering.constants]
             self._actions = self._block(made.steps)
         self._arena = temporaries + self._workspace
+
+    def as_text(self) -> str:
+        return self._lowering.text("kernels")
+
+    def memory_analysis(self) -> tuple[int, int, int, int]:
+        """The bytes of the inputs, the outputs, the outputs that reuse inputs, and the temporaries."""
+        inputs = sum(aval.nbytes for aval in self._lowering.jaxpr.in_avals)
+        aliased = sum(nbytes for nbytes, reused in self._outputs if reused is not None)
+        return inputs, sum(nbytes for nbytes, _ in self._outputs), aliased, self._arena
 
     def _load(self, ptx: str) -> Owned:
         return Owned(self.card, check(cu.cuModuleLoadData(ptx.encode() + b"\0")), cu.cuModuleUnload)
