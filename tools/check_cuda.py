@@ -10,8 +10,10 @@
 import contextlib
 import ctypes
 import json
+import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -45,6 +47,11 @@ template <class R, class... A> constexpr bool takes(R (*)(A...), std::string_vie
     const char found[] = {letter<A>()..., 0};
     return letter<R>() == 'i' && wanted == found;
 }
+// This one has an overload for C++.
+constexpr cublasStatus_t (*gemm)(
+    cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int, const void *, const void *, cudaDataType, int,
+    const void *, cudaDataType, int, const void *, void *, cudaDataType, int, cublasComputeType_t, cublasGemmAlgo_t
+) = cublasGemmEx;
 """
 H100 = {
     "deviceName": "NVIDIA H100", "deviceVer": 900, "driverVer": 13000, "cudaDeviceId": 0, "pciDeviceId": 0,
@@ -58,7 +65,7 @@ H100 = {
 
 
 def check_headers():
-    claims = [f'takes(&{name}, "{letters}")' for x in LIBRARIES for name, letters in x.prototypes.items()]
+    claims = [f'takes({name.replace("cublasGemmEx", "gemm")}, "{letters}")' for x in LIBRARIES for name, letters in x.prototypes.items()]
     constants = [item for module in (cublas, cufft, cusolver, nccl) for item in module.C.__members__.items()]
     constants += binding.DATA_TYPES.values()
     constants += [(f"{OUT_OF_MEMORY[x.name]}_ALLOC_FAILED", x.out_of_memory) for x in LIBRARIES if x.out_of_memory]
@@ -95,6 +102,16 @@ def check_descriptors():
             matrices = [plan.Matrices(None, x, 4, 1024, 32, t) for x, t in ((result, 0), (dtype, 0), (dtype, 1))]
             cublas.prepare(_NoCard(), plan.Matmul(*matrices, 3, 8, 16, 32, compute))
     return f"cuBLASLt accepts the descriptors of {len(kinds)} kinds of product"
+
+
+def _load_stub_driver():
+    """cuDNN offers its attention engines only if it can load a driver, although it does not call one to plan."""
+    header = next(path for root in nvidia.__path__ for path in Path(root).glob("*/include/cuda.h"))
+    names = set(re.findall(r"\bcu[A-Z]\w+", header.read_text()))
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", f"{folder}/stub.so"]
+        subprocess.run(command, input="".join(f"int {name}() {{ return 34; }}" for name in names), text=True, check=True)
+        ctypes.CDLL(f"{folder}/stub.so")
 
 
 def check_graphs():
@@ -136,5 +153,6 @@ def check_graphs():
 
 
 if __name__ == "__main__":
+    _load_stub_driver()
     for check in check_headers, check_symbols, check_descriptors, check_graphs:
         print(check(), flush=True)

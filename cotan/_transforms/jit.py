@@ -16,6 +16,7 @@ from cotan._core.array import typeof
 from cotan._core.avals import ShapeDtypeStruct
 from cotan._core.config import settings
 from cotan._core.contexts import no_tracing
+from cotan._core.device_array import DeviceArray
 from cotan._core.devices import accelerators_in_use, local_devices
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.sharding import SingleDeviceSharding
@@ -164,9 +165,10 @@ class PjitFunction:
             return self._fun(*args, **kwargs)
         leaves, signature = _signature(self._fun, self._static, args, kwargs)
         jaxpr, captured, out_tree = self._stage(signature)
-        if state.trace is not eval_trace or captured or takes_refs(jaxpr):
-            return out_tree.unflatten(self._bind(jaxpr, [*captured, *leaves]))
-        donated = self._donated_leaves(signature, jaxpr)
+        leaves = [*captured, *leaves]
+        if state.trace is not eval_trace or takes_refs(jaxpr) or any(type(x) is not DeviceArray for x in captured):
+            return out_tree.unflatten(self._bind(jaxpr, leaves))
+        donated = tuple(len(captured) + position for position in self._donated_leaves(signature, jaxpr))
         if hooks.meshes_exist and (outputs := hooks.execute_on_mesh(jaxpr, leaves, donated)) is not None:
             return out_tree.unflatten(outputs)
         if self._place is not None and accelerators_in_use():
@@ -176,7 +178,7 @@ class PjitFunction:
         outputs = dispatch.execute(jaxpr, leaves, donated, self._name)
         # Making a shortcut takes as long as many calls, so a signature gets one only when it comes again.
         key = (make_shortcut, donated, id(settings.key))
-        if key not in jaxpr.memo or events.recorder or settings.cotan_interpret:
+        if key not in jaxpr.memo or captured or events.recorder or settings.cotan_interpret:
             jaxpr.memo[key] = None
         else:
             shortcut = jaxpr.memo[key] or make_shortcut(jaxpr, signature.tree, signature.statics, out_tree, donated)

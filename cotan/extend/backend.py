@@ -1,5 +1,6 @@
 """The back ends that this process can use, and their caches."""
 
+import functools
 from typing import Any
 
 from cotan._core import devices
@@ -16,31 +17,31 @@ __all__ = [
 
 
 class _Client:
-    """The CPU back end."""
+    """One back end."""
 
-    platform = "cpu"
     runtime_type = "cotan"
-    local_devices = staticmethod(devices.local_devices)
-    device_count = staticmethod(devices.device_count)
-    local_device_count = staticmethod(devices.local_device_count)
+
+    def __init__(self, name: str) -> None:
+        self.name, self.platform = name, devices.devices(name)[0].platform
+        for function in devices.devices, devices.local_devices, devices.device_count, devices.local_device_count:
+            setattr(self, function.__name__, functools.partial(function, backend=name))
+
     process_index = staticmethod(devices.process_index)
-    devices = staticmethod(devices.devices)
 
 
-_cpu = _Client()
+_client = functools.cache(_Client)
 _caches: list[Any] = []
 
 
 def backends() -> dict[str, Any]:
-    """Each available back end, by the name of its platform."""
-    return {"cpu": _cpu}
+    """Each back end that is in use, by its name."""
+    devices.accelerators_in_use()  # which starts the default one
+    return {name: _client(name) for name in ("cpu", *devices.started)}
 
 
 def get_backend(platform: Any = None) -> Any:
     """The back end of a platform, or the default one."""
-    if platform is not _cpu:
-        devices.devices(platform)  # which refuses an unknown platform
-    return _cpu
+    return _client(devices.devices(platform)[0]._backend)
 
 
 def get_default_device() -> devices.Device:

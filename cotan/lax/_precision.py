@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cotan._core import dtypes
+from cotan._core.config import settings
 from cotan._core.source import with_user_line
 from cotan._core.typing import DType, DTypeLike
 
@@ -117,7 +118,8 @@ PrecisionLike = (
 
 
 def canonicalize_precision(precision: Any) -> Any:
-    """None, a pair of `Precision`s or an algorithm."""
+    """None, a pair of `Precision`s or an algorithm. `default_matmul_precision` stands in for None."""
+    precision = settings.jax_default_matmul_precision if precision is None else precision
     if precision is None or isinstance(precision, (DotAlgorithm, DotAlgorithmPreset)):
         return precision
     if isinstance(precision, str) and precision in DotAlgorithmPreset.__members__:

@@ -63,7 +63,7 @@ def _survey(nested: Sequence[Any], types: set[tuple[DType, bool]], opaque: list[
             plain.append(_survey(x, types, opaque))
             continue
         x = _leaf(x)
-        if isinstance(x, Tracer) or (isinstance(x, Array) and x.aval.kind == "x"):
+        if isinstance(x, Tracer) or (isinstance(x, Array) and (x.aval.kind == "x" or hooks.accelerators)):
             opaque.append(x)
         if getattr(x, "dtype", None) != np.object_:
             types.add(dtypes.dtype_and_weak(x))

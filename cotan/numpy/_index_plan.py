@@ -13,6 +13,7 @@ from cotan._core.avals import ShapedArray
 from cotan._core.config import settings
 from cotan._core.sizes import at_most, is_symbolic
 from cotan._core.source import with_user_line
+from cotan._core.device_array import DeviceArray
 from cotan._core.trace import Tracer, concrete_numpy, concrete_value
 from cotan._core.typing import Shape
 from cotan.lax._checks import raise_if
@@ -24,6 +25,8 @@ from cotan.numpy._spans import Span, run, span_of
 
 _BASIC = (int, slice, type(None), type(Ellipsis), bool, Slice)
 _STATIC = frozenset({int, type(None)})
+
+_UNREAD = (Tracer, DeviceArray)  # indices whose values are not looked at
 
 
 def _entry(x: Any) -> Any:
@@ -41,7 +44,8 @@ def _entry(x: Any) -> Any:
         if concrete_value(x) is None:
             raise errors.NonConcreteBooleanIndexError(x.aval)
         x = concrete_value(x)
-    value: Any = x if isinstance(x, Tracer) else concrete_numpy(x)
+    is_far = type(x) is DeviceArray and x.ndim and x.aval.kind in "iu"  # reading it would wait for its device
+    value: Any = x if isinstance(x, Tracer) or is_far else concrete_numpy(x)
     if dtypes.kind(x.dtype if isinstance(x, Array) else value.dtype) not in "biu":
         described = f"dtype {x.dtype}" if hasattr(x, "dtype") else repr(x)
         raise TypeError(with_user_line(f"Indexer must have integer or boolean type, got {described}."))
@@ -66,7 +70,7 @@ def check_bounds(index: Any, axis: int, shape: Shape, wrap: bool) -> None:
             return IndexError(f"one of the indices {values} {problem}")
         return IndexError(f"index {values[(values < lowest) | (values >= size)].flat[0]} {problem}")
 
-    if isinstance(index, Tracer) or is_symbolic(index, size):
+    if isinstance(index, _UNREAD) or is_symbolic(index, size):
         position = positions(index, size, wrap)
         raise_if(((position < 0) | (position >= size)).any(), error, index)
     elif np.size(index) and (np.min(index) < lowest or np.max(index) >= size):
@@ -78,11 +82,11 @@ def positions(index: Any, size: int, wrap: bool) -> Array:
     dtype = index_dtype(size)
     if is_symbolic(index):
         index = to_array(index)
-    elif not isinstance(index, Tracer) and is_symbolic(size):
+    elif not isinstance(index, _UNREAD) and is_symbolic(size):
         known: Any = concrete_numpy(index)
         wrap = wrap and bool((known < 0).any())
         index = to_array(np.clip(known.astype(np.float64), -(2**31), 2**31 - 1).astype(np.int32))
-    if not isinstance(index, Tracer) and not is_symbolic(size):
+    if not isinstance(index, _UNREAD) and not is_symbolic(size):
         values: Any = concrete_numpy(index)
         values = (np.minimum(values, size) if values.dtype == np.uint64 else values).astype(np.int64)
         values = np.minimum(np.maximum(np.where(values < 0, values + size, values) if wrap else values, -1), size)

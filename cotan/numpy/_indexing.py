@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cotan import lax
-from cotan._core import dtypes
+from cotan._core import dtypes, hooks
 from cotan._core.array import Array, ArrayImpl, typeof
 from cotan._core.avals import ShapedArray
 from cotan._core.sizes import RaggedSize
@@ -107,7 +107,7 @@ def get(
 ) -> Array:
     """`x[index]`. Bounds are checked, if that option is on, unless the caller names a `mode`."""
     rule = default_mode if mode is None else GatherScatterMode.from_any(mode)
-    if type(x) is ArrayImpl and state.trace is eval_trace and wrap:
+    if type(x) is ArrayImpl and state.trace is eval_trace and wrap and not hooks.accelerators:
         try:
             part = np.array(x._numpy()[_numpy_index(index)], order="C")
         except _NUMPY_REFUSALS:
@@ -203,7 +203,8 @@ def update(
     if aval.kind == "b" and dtype == aval.dtype and kind in ("add", "subtract", "multiply"):
         raise TypeError(with_user_line(f"Cannot {kind} booleans. Convert them with `.astype(int)`, or use min or max."))
     values = convert(values, dtype, aval.weak_type)
-    if kind == "set" and type(x) is type(values) is ArrayImpl and state.trace is eval_trace and wrap and mode is None:
+    on_numpy = type(x) is type(values) is ArrayImpl and state.trace is eval_trace and not hooks.accelerators
+    if on_numpy and kind == "set" and wrap and mode is None:
         try:
             entries, out = _numpy_index(index), x._numpy().copy()
             if not values.aval.ndim or values.aval.ndim <= out[entries].ndim:

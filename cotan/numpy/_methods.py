@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cotan import lax
-from cotan._core import dtypes
+from cotan._core import dtypes, hooks
 from cotan._core.array import Array, ArrayImpl
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
@@ -109,7 +109,7 @@ class _Methods:
     def __iter__(self: Any) -> Iterator[Array]:
         if not self.aval.shape:
             raise TypeError(with_user_line("iteration over a 0-d array"))
-        if type(self) is not ArrayImpl:
+        if type(self) is not ArrayImpl or hooks.accelerators:
             return iter(lax.unstack(self))
         value, row = self._numpy(), self.aval.update(shape=self.aval.shape[1:])
         return (ArrayImpl(row, value[position, ...].copy()) for position in range(len(value)))

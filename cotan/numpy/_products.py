@@ -10,6 +10,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
 from cotan._core.sharding import with_out_sharding
+from cotan._core.config import settings
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike
 from cotan.interpreters.batching import moveaxis
@@ -36,7 +37,7 @@ def _factors(name: str, a: Any, b: Any, preferred: DTypeLike) -> tuple[Array, Ar
 
 
 def _product(a: Array, b: Array, dtype: DType, weak: bool, summed: Any, precision: Any, batch: Any = _NO_AXES) -> Array:
-    if precision is None and a.aval.dtype is b.aval.dtype:
+    if precision is None and a.aval.dtype is b.aval.dtype and settings.jax_default_matmul_precision is None:
         out = lax.dot_general_p.bind(
             a, b, dimension_numbers=(summed, batch), precision=None, preferred_element_type=dtype, out_sharding=None
         )

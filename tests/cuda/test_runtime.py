@@ -196,11 +196,18 @@ def test_a_graph_that_cannot_be_patched_is_built_again(calls):
 
 @only_simulated
 def test_eager_operations_of_new_sizes_load_no_new_code(calls):
-    for n, size in enumerate([1000, 1200, 2400]):
+    for n, size in enumerate([1200, 1204, 2400, 9000]):
         x = np.arange(size, dtype="f4")
         assert_array_equal(jnp.asarray(x) * 2 - x, x)
         assert n == 0 or not calls["cuModuleLoadData"]
         calls.clear()
+
+
+@only_simulated
+def test_indexing_by_an_array_does_not_wait_for_the_gpu(calls):
+    picked = jnp.asarray(X).at[jnp.array([0, -1])].add(1)[jnp.array([-1, 9]), jnp.arange(2)]
+    assert not calls["cuMemcpyDtoHAsync"]
+    assert_array_equal(picked, X[3, :2] + 1)
 
 
 def collatz(n):
@@ -232,7 +239,7 @@ def test_callbacks_may_use_the_gpu_and_may_fail(gpu, capsys):
     for _ in range(3):
         assert_allclose(jax.jit(function)(X), (X - X.mean(0)).cumsum(1) + centred.sum(0), atol=1e-5)
     assert capsys.readouterr().out == "0.125\n" * 3
-    with pytest.raises(Exception, match="division by zero"):
+    with pytest.raises(Exception, match="ZeroDivisionError"):
         jax.jit(lambda x: jax.debug.callback(lambda x: 1 // 0, x))(X)
     with jax.debug_nans(), pytest.raises(FloatingPointError):
         jnp.log(jnp.asarray(X) - 1)
@@ -322,7 +329,7 @@ def test_an_unusable_gpu_is_an_error_and_nothing_runs_on_the_cpu(hardware, messa
 def test_the_driver_s_errors_are_explained(gpu, function, status, advice):
     from simulated_gpu import driver
 
-    driver.machine.refused[function] = driver.Status[f"CUDA_ERROR_{status}"]
+    driver.machine.refused[function] = getattr(driver.Status, f"CUDA_ERROR_{status}")
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"{status}.*{advice}"):
         jnp.ones(3).block_until_ready()
 
@@ -372,5 +379,5 @@ def test_dlpack_reaches_the_host_only_when_asked_to(gpu):
 
 def test_a_function_is_compiled_ahead_of_time(gpu):
     compiled = jax.jit(lambda x: x + 1, donate_argnums=0).lower(jnp.asarray(X)).compile()
-    assert compiled.memory_analysis().alias_size_in_bytes == X.nbytes and "threads" in compiled.as_text()
+    assert compiled.memory_analysis().alias_size_in_bytes == X.nbytes and "blocks" in compiled.as_text()
     assert compiled(X).device == gpu and np.array_equal(compiled(X), X + 1)

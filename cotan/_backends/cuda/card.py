@@ -25,14 +25,14 @@ _DEFAULT_FRACTION = 0.75
 
 def _memory_settings() -> tuple[bool, float | None, bool]:
     """From JAX's variables: whether to preallocate, the share of the memory to use, and whether to keep what is freed."""
-    preallocate = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false").lower() not in ("false", "0", "")
     keeps = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() != "platform"
+    preallocate = keeps and os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() not in ("false", "0", "")
     for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
         if text := os.environ.get(name):
             if not text.strip().replace(".", "", 1).isdecimal() or not 0 < float(text) <= 1:
                 raise ValueError(f"The environment variable {name} must be above 0 and at most 1, got {text!r}.")
-            return preallocate and keeps, float(text), keeps
-    return preallocate and keeps, _DEFAULT_FRACTION if preallocate else None, keeps
+            return preallocate, float(text), keeps
+    return preallocate, _DEFAULT_FRACTION if preallocate else None, keeps
 
 
 def _readable(nbytes: int) -> str:

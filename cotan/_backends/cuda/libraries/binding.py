@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from cuda import pathfinder
 
-from cotan import lax
 from cotan._backends.cuda import plan
 from cotan._backends.cuda.card import Card
+from cotan._backends.cuda.expansions import unfilled
 from cotan._core.errors import JaxRuntimeError
 from cotan._core.source import with_user_line
 from cotan.lax._opaque import foreign_call_p
@@ -90,6 +90,6 @@ def handle_for(card: Card, key: Any, make: Callable[[], Any]) -> Any:
 
 def routine(name: str, options: tuple[Any, ...], inputs: Sequence[Any], *outputs: tuple[Any, Any]) -> list[Any]:
     """Call a routine that reads `inputs` and then fills arrays of the shapes and dtypes in `outputs`."""
-    blanks = [lax.full(shape, 0, dtype) for shape, dtype in outputs]
+    blanks = [unfilled(shape, dtype) for shape, dtype in outputs]
     written = tuple(range(len(inputs), len(inputs) + len(outputs)))
     return foreign_call_p.bind(*inputs, *blanks, function=plan.Routine(name, options), written=written)

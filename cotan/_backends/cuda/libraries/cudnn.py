@@ -27,7 +27,8 @@ class _Unsupported(Exception):
 
 
 def frontend() -> Any:
-    binding.load("cudnn")
+    for name in "cudart", "nvrtc", "cudnn":  # the front end and cuDNN look for the first two by name
+        binding.load(name)
     try:
         return importlib.import_module("cudnn")
     except ImportError as error:

@@ -10,6 +10,7 @@ import numpy as np
 from cotan import lax
 from cotan._backends.cuda import plan
 from cotan._backends.cuda.card import Card, Owned
+from cotan._backends.cuda.expansions import unfilled
 from cotan._backends.cuda.libraries.binding import Call, Library, routine
 from cotan._core.array import scalar_like, typeof
 from cotan._core.typing import Shape
@@ -68,7 +69,7 @@ def transform(x: Any, *, fft_type: FftType, fft_lengths: Shape) -> Any:
     is_inverse = fft_type in (FftType.IFFT, FftType.IRFFT)
     options = kind, lengths, math.prod(aval.shape[: aval.ndim - len(lengths)]), int(is_inverse)
     if fft_type == FftType.IRFFT:  # which overwrites its input
-        operands = _half_spectrum(x, fft_lengths), lax.full(out.shape, 0, out.dtype)
+        operands = _half_spectrum(x, fft_lengths), unfilled(out.shape, out.dtype)
         result = foreign_call_p.bind(*operands, function=plan.Routine("fft", options), written=(0, 1))[1]
     else:
         [result] = routine("fft", options, [x], (out.shape, out.dtype))
