@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-model lint bench bench-more bench-generation ecosystem bytecode
+.PHONY: demo test test-all test-model test-gpu check-cuda lint bench bench-gpu bench-more bench-generation ecosystem bytecode
 
 demo: .venv/installed bytecode
 	$(BIN)/cotan demo
@@ -16,11 +16,23 @@ test-all: .venv/installed-test bytecode
 test-model: .venv/installed-transformers bytecode
 	$(BIN)/python -m pytest -q -s tests/toolkit/real_model.py
 
+test-gpu: .venv/installed-test .venv/installed-cuda bytecode
+	COTAN_TEST_GPU=1 $(BIN)/python -m pytest -q -m "" tests/cuda
+
+# Our calls of NVIDIA's libraries against their headers. It needs a C++ compiler, but no GPU.
+check-cuda: .venv/installed-check-cuda
+	$(BIN)/python tools/check_cuda.py
+
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench bench-more bench-generation ecosystem: export JAX_PLATFORMS = cpu
+
+bench-gpu: .venv/installed-$(if $(findstring --simulated,$(ARGS)),test,bench-gpu) bytecode
+	$(BIN)/python bench/gpu.py $(ARGS)
 
 bench: .venv/installed-test bytecode
 	$(BIN)/python bench/compare.py $(ARGS)
