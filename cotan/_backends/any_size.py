@@ -1,7 +1,6 @@
 """Serving every size of a symbolic program with one compilation."""
 
 import logging
-import math
 
 from cotan._backends import dispatch
 from cotan._backends.cpu.executable import Executable
@@ -9,9 +8,6 @@ from cotan._compiler.sizes import NeedsConstant
 from cotan._core.config import settings
 from cotan._core.errors import InconclusiveDimensionOperation
 from cotan._core.jaxpr import ClosedJaxpr
-from cotan._core.sizes import fits_int32
-from cotan._core.symbolic import evaluate
-from cotan._core.symbolic.specializing import symbolic_shapes
 
 
 def _compiled(symbolic: ClosedJaxpr, donated: tuple[int, ...], name: str) -> Executable | None:
@@ -32,8 +28,5 @@ def shared_executable(jaxpr: ClosedJaxpr, donated: tuple[int, ...]) -> Executabl
     if list(eqn.invars) != jaxpr.invars or list(eqn.outvars) != jaxpr.outvars:
         return None
     symbolic, sizes = eqn.params["jaxpr"], dict(eqn.params["sizes"])
-    # Expansions count the elements of a symbolic shape in 32 bits.
-    if not all(fits_int32(math.prod(evaluate(dim, sizes) for dim in shape)) for shape in symbolic_shapes(symbolic)):
-        return None
     executable = _compiled(symbolic, donated, eqn.params["name"])
     return executable and executable.for_sizes(sizes)

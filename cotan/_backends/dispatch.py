@@ -45,9 +45,8 @@ def without_collection() -> Iterator[None]:
 
 
 def executable_for(jaxpr: ClosedJaxpr, donated: tuple[int, ...] = (), name: str = "a program") -> Executable:
-    if events.recorder is not None:
-        return events.recorder.executable_for(jaxpr, donated, name)
-    key = (Executable, settings.key, donated)
+    recorder = events.recorder
+    key = (Executable, settings.key, donated, recorder is None)
     executable = jaxpr.memo.get(key)
     if executable is None and len(jaxpr.eqns) == 1 and jaxpr.eqns[0].primitive.name == "sized_call":
         from cotan._backends.any_size import shared_executable
@@ -57,7 +56,8 @@ def executable_for(jaxpr: ClosedJaxpr, donated: tuple[int, ...] = (), name: str 
         if settings.jax_log_compiles:
             logging.getLogger("cotan").warning("Compiling %s for arguments of types %s.", name, jaxpr.in_avals)
         with set_current_trace(eval_trace), without_collection():
-            executable = jaxpr.memo[key] = Executable(lower(jaxpr, donated))
+            executable = recorder.compile(jaxpr, donated, name) if recorder else Executable(lower(jaxpr, donated))
+        jaxpr.memo[key] = executable
     return executable
 
 

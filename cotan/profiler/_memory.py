@@ -9,19 +9,9 @@ from typing import Any
 from cotan._core.files import write_file
 from cotan._core.placement import live_arrays
 from cotan._core.source import is_user_file
+from cotan.profiler._protobuf import message
 
 _Frame = tuple[str, str, int]  # a label, a file and a line
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
-
-
-def _message(*fields: tuple[int, int | bytes]) -> bytes:
-    return b"".join(
-        _varint(8 * number) + _varint(x) if isinstance(x, int) else _varint(8 * number + 2) + _varint(len(x)) + x
-        for number, x in fields
-    )
 
 
 def _stack(array: Any) -> tuple[_Frame, ...]:
@@ -53,15 +43,15 @@ def device_memory_profile(backend: str | None = None) -> bytes:
         return strings.setdefault(value, len(strings))
 
     kinds = ("allocations", "count"), ("space", "bytes")
-    fields = [(1, _message((1, text(kind)), (2, text(unit)))) for kind, unit in kinds]
+    fields = [(1, message((1, text(kind)), (2, text(unit)))) for kind, unit in kinds]
     for key, count in counts.items():
         places = [(1, frames.setdefault(frame, len(frames) + 1)) for frame in key[0]]
-        labels = [(3, _message((1, text(name)), (2, text(x)))) for name, x in (("kind", "buffer"), ("device", key[1]))]
-        fields.append((2, _message(*places, (2, count), (2, sizes[key]), *labels)))
+        labels = [(3, message((1, text(name)), (2, text(x)))) for name, x in (("kind", "buffer"), ("device", key[1]))]
+        fields.append((2, message(*places, (2, count), (2, sizes[key]), *labels)))
     for (label, file, line), number in frames.items():  # a location, and a function with the same number
-        fields.append((4, _message((1, number), (4, _message((1, number), (2, line))))))
-        fields.append((5, _message((1, number), (2, text(label)), (4, text(file)))))
-    return gzip.compress(_message(*fields, *((6, value.encode(errors="replace")) for value in strings)))
+        fields.append((4, message((1, number), (4, message((1, number), (2, line))))))
+        fields.append((5, message((1, number), (2, text(label)), (4, text(file)))))
+    return gzip.compress(message(*fields, *((6, value) for value in strings)))
 
 
 def save_device_memory_profile(filename: str | os.PathLike[str], backend: str | None = None) -> None:

@@ -11,11 +11,10 @@ import numpy as np
 from cotan._backends import dispatch
 from cotan._backends.cpu.timing import Part, TimedExecutable, TimedLowering, Timings, now
 from cotan._core import events
-from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.primitive import Primitive
 from cotan._core.source import user_source, with_user_line
-from cotan._core.trace import eval_trace, set_current_trace, state
+from cotan._core.trace import state
 from cotan._transforms.jit import forget_shortcuts
 
 MOST_SPANS = 500_000  # in a trace; the summary counts the rest too
@@ -96,17 +95,14 @@ class Recorder:
 
         return timed
 
-    def executable_for(self, jaxpr: ClosedJaxpr, donated: tuple[int, ...], name: str) -> TimedExecutable:
+    def compile(self, jaxpr: ClosedJaxpr, donated: tuple[int, ...], name: str) -> TimedExecutable:
         """What runs in place of a program's usual code."""
-        key = (TimedExecutable, settings.key, donated)
-        if key not in jaxpr.memo:
-            start = now()
-            with set_current_trace(eval_trace), dispatch.without_collection():
-                lowering: Any = dispatch.lower(jaxpr, donated, TimedLowering)
-                jaxpr.memo[key] = TimedExecutable(lowering, functools.partial(_report, Compiled(name, lowering.parts)))
-            self.add("compile", f"compile {name}", start, now(), {"source": user_source(), "types": jaxpr.in_avals})
-            self.times["compile"] += now() - start
-        return jaxpr.memo[key]
+        start = now()
+        lowering: Any = dispatch.lower(jaxpr, donated, TimedLowering)
+        executable = TimedExecutable(lowering, functools.partial(_report, Compiled(name, lowering.parts)))
+        self.add("compile", f"compile {name}", start, now(), {"source": user_source(), "types": jaxpr.in_avals})
+        self.times["compile"] += now() - start
+        return executable
 
 
 def _report(compiled: Compiled, timings: Timings) -> None:

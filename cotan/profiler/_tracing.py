@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from cotan._core.files import write_file
 from cotan._core.source import with_user_line
 from cotan.profiler._recorder import Recorder, start_recording, stop_recording
-from cotan.profiler._reports import summary_text, trace_file
+from cotan.profiler._reports import summary_text, trace_file, xplane_file
 from cotan.profiler._server import offer_to_perfetto
 
 
@@ -53,9 +53,9 @@ def start_trace(
 ) -> None:
     """Record tracing, compilation, kernels and annotations, on every thread, until `stop_trace`.
 
-    The trace goes to `log_dir/plugins/profile/<time>/<host>.trace.json.gz`, with `summary.txt` beside it.
-    `create_perfetto_trace` adds a copy called `perfetto_trace.json.gz`. With `create_perfetto_link`, `stop_trace` also
-    prints a link that opens the trace in Perfetto, and waits until it has been opened.
+    The trace goes to `log_dir/plugins/profile/<time>/<host>.trace.json.gz`, beside `<host>.xplane.pb` and
+    `summary.txt`. `create_perfetto_trace` adds a copy called `perfetto_trace.json.gz`. With `create_perfetto_link`,
+    `stop_trace` also prints a link that opens the trace in Perfetto, and waits until it has been opened.
     """
     folder = Path(log_dir).absolute() / "plugins" / "profile"
     folder.mkdir(parents=True, exist_ok=True)  # now, so that a bad path does not cost the whole trace
@@ -82,8 +82,9 @@ def stop_trace() -> None:
     if not options.host_tracer_level:
         recorder.spans = [span for span in recorder.spans if span.category == "call"]
     _summaries[:] = [summary_text(recorder)]
-    folder, content = _new_folder(parent), trace_file(recorder)
-    write_file(folder / f"{platform.node() or 'host'}.trace.json.gz", content)
+    folder, host, content = _new_folder(parent), platform.node() or "host", trace_file(recorder)
+    write_file(folder / f"{host}.trace.json.gz", content)
+    write_file(folder / f"{host}.xplane.pb", xplane_file(recorder))
     write_file(folder / "summary.txt", _summaries[0].encode())
     if copy:
         write_file(folder / "perfetto_trace.json.gz", content)

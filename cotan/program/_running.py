@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from cotan._compiler.sizes import NeedsConstant
 from cotan._core import config, events
 from cotan._core.array import ArrayImpl
 from cotan._core.devices import host
+from cotan._core.errors import InconclusiveDimensionOperation
+from cotan._core.sizes import is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, eval_trace, set_current_trace
 from cotan.program._errors import ErrorKind, ProgramError
@@ -29,8 +31,8 @@ def compiling(program: Program) -> Iterator[None]:
         try:
             with config.debug_nans(False), config.debug_infs(False):
                 yield
-        except NeedsConstant as error:
-            message = f"One piece of code cannot serve every size, because {error}. Make that size a constant."
+        except (NeedsConstant, InconclusiveDimensionOperation) as error:
+            message = f"One piece of code cannot serve every size, so make the sizes constant. The cause: {error}"
             raise ValueError(with_user_line(message)) from None
 
 
@@ -80,7 +82,9 @@ class CpuExecutor:
 
     def __init__(self, program: Program) -> None:
         with compiling(program):
-            self.program, self._code = program, dispatch.executable_for(program.jaxpr, name=program.name)
+            is_sized = not any(is_symbolic(*spec.shape) for spec in program.input_specs)
+            self.program = program
+            self._code = dispatch.executable_for(program.jaxpr, name=program.name) if is_sized else None
 
     @classmethod
     def _of(cls, program: Program, code: Executable) -> "CpuExecutor":
@@ -88,27 +92,27 @@ class CpuExecutor:
         executor.program, executor._code = program, code
         return executor
 
-    def _current(self) -> Executable:
-        """Its code or, while the profiler is on, a copy that is timed."""
-        return self._code if events.recorder is None else CpuExecutor(self.program)._code
+    def _code_for(self, shapes: Iterable[Any] = ()) -> Executable:
+        """Its own code. Failing that, and for the profiler, what `jit` would run. Only symbolic sizes need `shapes`."""
+        program, code = self.program, self._code if events.recorder is None else None
+        if code is not None and not code.variables:
+            return code
+        jaxpr = program.jaxpr
+        if any(is_symbolic(*spec.shape) for spec in program.input_specs):
+            from cotan.lax._sized_call import for_shapes
 
-    def _code_for(self, inputs: Sequence[Any]) -> Executable:
-        if not self._code.variables:
-            return self._current()
-        from cotan._core.symbolic import solve
-
-        names = [parameter.name for parameter in self.program.parameters]
-        values = solve(self._code.in_avals, [np.shape(x) for x in inputs], names)
-        if (code := self._current().for_sizes(values)) is None:
-            raise ValueError(with_user_line(f"The code of {self.program.name} is not valid for the sizes {values}."))
-        return code
+            jaxpr = for_shapes(jaxpr, list(shapes), program.name, [op.name for op in program.parameters])
+            if code is not None and (code := code.for_sizes(dict(jaxpr.eqns[0].params["sizes"]))) is not None:
+                return code
+        with compiling(program):
+            return dispatch.executable_for(jaxpr, name=program.name)
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[np.ndarray] | None = None) -> tuple[Any, ...]:
         """Run the program and give its results. With `outputs`, they are written to those NumPy arrays."""
         program, inputs = self.program, list(inputs)
         outputs = None if outputs is None else list(outputs)
         check_arguments(program, inputs, outputs)
-        code, arrays = self._code_for(inputs), []
+        code, arrays = self._code_for(map(np.shape, inputs)), []
         with program.precision():
             for parameter, x, aval in zip(program.parameters, inputs, code.in_avals):
                 is_ready = type(x) is np.ndarray and x.flags.c_contiguous and x.flags.aligned

@@ -145,7 +145,7 @@ class Session:
 
     def invoke(self, handle: Handle, inputs: Sequence[Any], outputs: Sequence[Any]) -> Status:
         """Run a program on arrays, or on anything else with the buffer protocol. Only the outputs are written to."""
-        code, arrays = self._entry(handle).executor._current(), []
+        code, arrays = self._entry(handle).executor._code_for(), []
         with _failing_with(Status.invalid_buffer):
             for kind, buffers, wanted in ("input", inputs, code.in_avals), ("output", outputs, code.out_avals):
                 if len(buffers) != len(wanted):

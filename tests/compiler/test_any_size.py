@@ -99,7 +99,7 @@ def test_sizes_that_the_code_cannot_serve_are_refused():
     executable = compiled(lambda x: x[1:] * 2, [ShapedArray((a,), "float32")])
     assert executable.for_sizes({"a": 2}) and not executable.for_sizes({"a": 1})
     executable = compiled(lambda x: (x[:, None, None] * x[:, None] * x).sum(), [ShapedArray((a,), "float32")])
-    assert executable.for_sizes({"a": 2**16}) and not any(executable.for_sizes({"a": n}) for n in (2**17, 2**30, 2**40))
+    assert executable.for_sizes({"a": 2**10}) and not any(executable.for_sizes({"a": n}) for n in (2**11, 2**30, 2**40))
 
 
 def test_a_long_sum_stays_accurate():

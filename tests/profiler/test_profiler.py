@@ -69,6 +69,18 @@ def test_a_trace_ties_each_stage_and_kernel_to_its_line(tmp_path):
     )
 
 
+def test_jax_reads_the_same_spans_from_the_xplane_file(tmp_path):
+    from jax.profiler import ProfileData
+
+    with profiler.trace(tmp_path), profiler.TraceAnnotation("outer", size=3):
+        jax.jit(model)(W, X)
+    (plane,) = ProfileData.from_file(str(next(tmp_path.glob("**/*.xplane.pb")))).planes
+    (line,) = plane.lines
+    found = [(x.name, round(x.start_ns), round(x.duration_ns), dict(x.stats)) for x in line.events]
+    details = lambda event: {key: str(value) for key, value in event["args"].items()}
+    assert found == [(x["name"], round(1e3 * x["ts"]), round(1e3 * x["dur"]), details(x)) for x in recorded(tmp_path)]
+
+
 def test_the_backward_pass_keeps_lines_and_scopes(tmp_path):
     with profiler.trace(tmp_path):
         jax.jit(jax.grad(lambda w: (model(w, X) ** 2).sum()))(W)
@@ -144,6 +156,7 @@ def test_eager_operations_threads_programs_and_symbolic_sizes(tmp_path):
     events = recorded(tmp_path)
     assert [line_of(x) for x in of_kind(events, "eager") if x["name"] == "sin"] == ["jnp.sin(W[0, 0])"]
     assert [x["name"] for x in of_kind(events, "annotation")] == ['a "b"\n'] * 2
+    assert [x["name"] for x in of_kind(events, "compile")].count("compile <lambda>") == 1
     products = [x for x in of_kind(events, "kernel") if x["args"]["kind"] == "product"]
     assert [x["args"]["flops"] for x in products] == [2 * rows * 96 * 128 for rows in (50, 70)]
     assert len({x["tid"] for x in products}) == 2

@@ -35,6 +35,16 @@ def test_an_executor_fills_new_arrays_or_the_callers():
         assert (product == X * Y).all() and total == 15
 
 
+def test_symbolic_sizes_work_even_where_each_needs_its_own_code():
+    vector = program.spec("float32", n=jax.export.symbolic_shape("n")[0])
+    for function, expected in (jnp.exp, np.exp), (jnp.fft.fft, np.fft.fft):
+        executor = program.CpuExecutor(program.from_function(function, vector))
+        for x in X[0], jnp.ravel(X):
+            np.testing.assert_allclose(executor(x)[0], expected(x), atol=1e-4)
+        with pytest.raises(ValueError, match="Rank mismatch"):
+            executor(X)
+
+
 def test_wide_types_need_no_flag():
     p = program.from_function(lambda x: x + 1e-12, program.spec("float64", n=2))
     np.testing.assert_array_equal(program.run_cpu(p, np.ones(2))[0], np.ones(2) + 1e-12, strict=True)

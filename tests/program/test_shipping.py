@@ -141,7 +141,7 @@ def test_bad_arguments_are_refused(tmp_path):
     specs = jax.ShapeDtypeStruct((rows, 128), "float32"), jax.ShapeDtypeStruct((2,), "bool")
     p = program.from_function(lambda x, flags: x[flags.astype(int)] * x[1:].sum(), *specs)
     call, flags, result = loaded(program.build(p, tmp_path)), np.array([True, False]), np.zeros((2, 128), "float32")
-    for rows in 0, -1, 1, 2**40:
+    for rows in 0, -1, 1, 2**24, 2**40:
         assert call(rows, X, flags, result) == 4
     assert call(9, None, flags, result) == call(9, X, flags, X[8:]) == call(9, X, np.uint8([0, 200]), result) == 4
     assert not result.any() and call(9, X, flags, result) == 0

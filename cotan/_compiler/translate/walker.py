@@ -1,6 +1,7 @@
 """The walk over a jaxpr: calls are inlined, and primitives that have no rule here are expanded."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -157,11 +158,17 @@ class Walker:
         return node
 
 
-def _declare_variables(graph: Graph, avals: Sequence[ShapedArray]) -> None:
-    dims = [dim for aval in avals for dim in aval.shape if type(dim) is not int]
+def _declare_variables(graph: Graph, closed: ClosedJaxpr) -> None:
+    dims = [dim for aval in closed.in_avals for dim in aval.shape if type(dim) is not int]
+    if not dims:
+        return
+    from cotan._core.symbolic.specializing import symbolic_shapes
+
+    # Expansions count the elements of a symbolic shape in 32 bits.
+    graph.conditions.update({(sizes.of(math.prod(shape)), 2**31 - 1): None for shape in symbolic_shapes(closed)})
     graph.variables = sorted({name for dim in dims for name in dim.variables})
     # Sizes are simplified by their constraints, so the code depends on them.
-    for constraint in dims[0].scope.constraints if dims else ():
+    for constraint in dims[0].scope.constraints:
         left, right = sizes.of((constraint.left, constraint.right))
         graph.conditions.update(dict.fromkeys([(right, left), (left, right)][: 1 + (constraint.relation == "==")]))
 
@@ -171,7 +178,7 @@ def translate(closed: ClosedJaxpr, machine: Machine, rules: Rules | None = None)
     walker = Walker(machine, rules)
     graph = walker.graph
     avals: list[ShapedArray] = closed.in_avals
-    _declare_variables(graph, avals)
+    _declare_variables(graph, closed)
     graph.main.params = [walker.stored("input", aval, position) for position, aval in enumerate(avals)]
     live = pe.dce_closed_jaxpr(closed, [True] * len(closed.outvars), True)[0]
     outputs = walker.walk(live, [walker.unpacked(node, aval) for node, aval in zip(graph.main.params, avals)])
