@@ -1,4 +1,4 @@
-"""Random grids and index maps, against the steps run one by one in NumPy. The kernel's result depends on their order."""
+"""Random grids and index maps, against NumPy running the steps of a kernel whose result depends on their order."""
 
 import numpy as np
 import pytest
