@@ -27,7 +27,7 @@ with torch.no_grad():
 def check_logits(folder, scratch):
     tokens = np.array(files.load_tokenizer(folder).encode(TEXT).ids[:256], np.int32).reshape(2, 128)
     np.save(scratch, tokens)
-    subprocess.run([os.environ.get("TORCH_PYTHON", sys.executable), "-c", ORACLE, folder, scratch], check=True)
+    subprocess.run([os.environ.get("TORCH_PYTHON", sys.executable), "-Ec", ORACLE, folder, scratch], check=True)
     params, config = files.load_model(folder)
     difference = np.abs(model.logits(params, tokens, config) - np.load(scratch)).max()
     print(f"logits differ by at most {difference:.1e}")

@@ -51,8 +51,8 @@ def test_trackers_are_separate_need_no_program_or_file_and_stop(tmp_path, monkey
         with monitor.initialise_tracking(1000) as short:
             pass
         x = jnp.zeros(16 * MIB, jnp.int8)
-        wait_for(lambda: long.peak["cpu:0"] >= before + x.nbytes)
-        del x
+        wait_for(lambda: long.peak["cpu:0"] >= before + 16 * MIB)
+        x.delete()
     assert short.peak["cpu:0"] < before + MIB and len(short.samples) == 2
     assert long.samples[-1][1]["cpu:0"]["used"] < before + MIB
     assert not list(tmp_path.iterdir()) and "cotan-monitor" not in [thread.name for thread in threading.enumerate()]
