@@ -125,7 +125,7 @@ def test_an_export_that_calls_a_loaded_one(order):
 
 
 @pytest.mark.parametrize(
-    "case", [case if n % 11 == 0 else pytest.param(case, marks=pytest.mark.slow) for n, case in enumerate(CASES)]
+    "case", [case if n % 17 == 0 else pytest.param(case, marks=pytest.mark.slow) for n, case in enumerate(CASES)]
 )
 def test_every_operation_can_be_stored(case):
     function = jax.jit(function_of(case))

@@ -22,22 +22,22 @@ def check_at_all_sizes(function):
     assert jitted._cache_size() == 1
 
 
-@pytest.mark.parametrize("case", sampled(2))
+@pytest.mark.parametrize("case", sampled(4))
 def test_values(case):
     check_at_all_sizes(function_of(case))
 
 
-@pytest.mark.parametrize("case", sampled(7))
+@pytest.mark.parametrize("case", sampled(13))
 def test_gradients(case):
     gradient = gradient_of(function_of(case))
     try:
-        cotan.eval_shape(gradient, *arguments(5, 6))
+        cotan.make_jaxpr(gradient)(*arguments(5, 6))
     except (NotImplementedError, ValueError):
         pytest.skip("it has no derivative at a fixed size either")
     check_at_all_sizes(gradient)
 
 
-@pytest.mark.parametrize("case", sampled(5))
+@pytest.mark.parametrize("case", sampled(9))
 def test_one_compilation(case):
     jitted = cotan.jit(function_of(case), symbolic_shapes=SPECS)
     with compilations() as messages:
