@@ -79,10 +79,9 @@ def _without_statics(signature: Any) -> PyTreeDef:
 
 
 class _Stage:
-    def __init__(
-        self, function: Callable[..., Any], signature: Any, staged: Any, donated: tuple[int, ...], place: Placement
-    ) -> None:
-        self._parts, self._place = (function, signature, staged, donated), place
+    def __init__(self, parts: Sequence[Any], place: Placement) -> None:
+        function, signature, staged, donated = self._parts = parts
+        self._place = place
         self._function, self._staged, self.donate_argnums = function, staged, donated
         self.in_tree, self.out_tree, self._avals = _without_statics(signature), staged.out_tree, signature.avals
 
@@ -106,8 +105,8 @@ class _Planned(_Stage):
     _program: Any
     _donated: tuple[int, ...]
 
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
+    def __init__(self, parts: Sequence[Any], place: Placement) -> None:
+        super().__init__(parts, place)
         if any(isinstance(x, Tracer) for x in self._staged.captured):
             raise TypeError(with_user_line("A function that closes over a traced value cannot be lowered by itself."))
         jaxpr = self._staged.jaxpr
@@ -128,8 +127,8 @@ class _Planned(_Stage):
 class Compiled(_Planned):
     """A function compiled for one set of types. Call it without its static arguments."""
 
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
+    def __init__(self, parts: Sequence[Any], place: Placement) -> None:
+        super().__init__(parts, place)
         self._executable: Any
         if (device := self._place.device).client is None:
             self._executable = dispatch.executable_for(self._program, self._donated)
@@ -212,7 +211,7 @@ class Lowered(_Planned):
 
     def compile(self, compiler_options: CompilerOptions | None = None) -> Compiled:
         """Make the machine code. Options for XLA are ignored."""
-        return Compiled(*self._parts, self._place)
+        return Compiled(self._parts, self._place)
 
 
 class Traced(_Stage):
@@ -224,7 +223,7 @@ class Traced(_Stage):
 
     def lower(self, *, lowering_platforms: tuple[str, ...] | None = None) -> Lowered:
         """Translate the jaxpr for its arguments' device, or for a platform that need not be there until `compile`."""
-        return Lowered(*self._parts, self._place_on(lowering_platforms))
+        return Lowered(self._parts, self._place_on(lowering_platforms))
 
     def _place_on(self, platforms: Sequence[str] | None) -> Placement:
         if platforms is None:

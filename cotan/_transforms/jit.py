@@ -211,7 +211,7 @@ class PjitFunction:
 
             if (on_mesh := traced_on_mesh(parts, leaves)) is not None:
                 return on_mesh
-        return Traced(*parts, placement_of(leaves))
+        return Traced(parts, placement_of(leaves))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """`trace(...).lower()`."""

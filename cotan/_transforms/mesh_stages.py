@@ -50,7 +50,7 @@ class MeshCompiled(_OnMesh, Compiled):
     """A function compiled for a mesh, and for one set of types and shardings."""
 
     def __init__(self, parts: Sequence[Any], partitioned: Program, place: Placement) -> None:
-        super(Compiled, self).__init__(*parts, place)
+        super(Compiled, self).__init__(parts, place)
         self._partition(partitioned)
         self._executable = (
             partitioned.executable() if place.backend == "cpu" else partitioned.on_accelerators(self.donate_argnums)[0]
@@ -91,7 +91,7 @@ class MeshLowered(_OnMesh, Lowered):
 
     def __init__(self, parts: Sequence[Any], given: Sequence[Any], place: Placement | None) -> None:
         partitioned = program_for(parts[2].jaxpr, given)
-        super().__init__(*parts, place or Placement((partitioned.grid.devices or ["cpu"])[0]))
+        super().__init__(parts, place or Placement((partitioned.grid.devices or ["cpu"])[0]))
         self._partition(partitioned)
         self._replicas = partitioned.grid.size
 
@@ -110,7 +110,7 @@ class MeshTraced(Traced):
     """A function as a jaxpr, with the shardings of its arguments."""
 
     def __init__(self, parts: Sequence[Any], given: Sequence[Any]) -> None:
-        super().__init__(*parts, Placement())
+        super().__init__(parts, Placement())
         self._given = given
 
     def lower(self, *, lowering_platforms: tuple[str, ...] | None = None) -> MeshLowered:

@@ -159,6 +159,17 @@ print(x.device, float(y[1]), "jaxlib" in sys.modules, [name for name in sys.modu
     )
 
 
+def test_a_program_that_imports_the_alias_runs_on_the_device():
+    code = """
+import cotan.compat
+cotan.compat.install()
+import jax
+y = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(jax.numpy.arange(2.0) + 1)
+print(jax.default_backend(), float(y[1]))
+"""
+    assert in_a_new_process(code, JAX_PLATFORMS="xla_cpu", JAX_NUM_CPU_DEVICES="2") == ["xla_cpu", "3.0"]
+
+
 def test_text_needs_no_extra_and_devices_ask_for_it():
     code = """
 import sys

@@ -47,7 +47,7 @@ def _scalar(value: np.ndarray) -> str:
     if kind != "f":
         return str(int(value))
     if np.isfinite(float(value)):
-        return np.format_float_scientific(value if value.itemsize >= 4 else float(value), trim="0")
+        return np.format_float_scientific(np.float32(value) if value.dtype == np.float32 else float(value), trim="0")
     return f"0x{int(value.view(f'u{value.itemsize}')):X}"
 
 

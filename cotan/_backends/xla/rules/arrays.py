@@ -53,7 +53,7 @@ def _reverse(w: Writer, out: ShapedArray, x: Value, *, dimensions: Shape) -> Any
 
 
 @rule("slice")
-def _slice(w: Writer, out: ShapedArray, x: Value, *, strides: Shape | None, **bounds: Shape) -> Any:
+def _slice(w: Writer, out: ShapedArray, x: Value, *, strides: Shape | None, **bounds: Any) -> Any:
     return w.op("slice", x, out=out, strides=strides or (1,) * x.ndim, **bounds)
 
 

@@ -44,7 +44,7 @@ def _cholesky(w: Writer, a: Value) -> list[Any]:
 
 
 @_matrix_rule("triangular_solve")
-def _triangular_solve(w: Writer, a: Value, b: Value, *, transpose_a: bool, conjugate_a: bool, **flags: bool) -> Any:
+def _triangular_solve(w: Writer, a: Value, b: Value, *, transpose_a: bool, conjugate_a: bool, **flags: Any) -> Any:
     how = syntax.choice("transpose", "TRANSPOSE" if transpose_a else "NO_TRANSPOSE")
     return [w.op("triangular_solve", M.conj(a) if conjugate_a else a, b, out=b.aval, transpose_a=how, **flags)]
 

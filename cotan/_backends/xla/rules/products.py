@@ -7,10 +7,8 @@ from cotan._backends.xla import syntax
 from cotan._backends.xla.writer import Value, Writer, rule
 from cotan._core import dtypes
 from cotan._core.avals import ShapedArray
-from cotan._core.config import settings
 from cotan._core.typing import Shape
 from cotan.lax._dot import accumulation_dtype
-from cotan.lax._precision import canonicalize_precision
 from cotan.lax._typed import cast
 
 # The operands that a device's matrix units take as they are, and the type that they add up in.
@@ -18,7 +16,6 @@ _MIXED = {("bfloat16", "float32"), ("int8", "int32")}
 
 
 def _precision(precision: Any) -> str:
-    precision = canonicalize_precision(precision or settings.jax_default_matmul_precision)
     if precision in (None, lax.DotAlgorithmPreset.DEFAULT):
         precision = (lax.Precision.DEFAULT,) * 2
     elif type(precision) is not tuple:  # an algorithm, for which the operands have been rounded
