@@ -37,18 +37,24 @@ class CacheUpdate(NamedTuple):
 
 def _same_graph(old: Lowered, new: Lowered) -> bool:
     first, second = ([node.op for node in x._job.nodes] for x in (old, new))  # much quicker to make than the text
-    return old.options == new.options and first == second and old.text == new.text
+    return (old.options, old._job.setting, first) == (new.options, new._job.setting, second) and old.text == new.text
 
 
-def _same_data(old: Lowered, new: Lowered) -> bool:
-    """Whether two programs with equal graphs have the same constants, callbacks and signature."""
-    for a, b in zip(old._job.nodes, new._job.nodes, strict=True):
-        if a.op == "data" and a.attr is not b.attr and a.attr.tobytes() != b.attr.tobytes():
-            return False
-        if a.op == "host" and a.attr[0] is not b.attr[0]:
-            return False
+def _same_data(old: Any, new: Any) -> bool:
+    """Whether two nodes have the same constant or callback, which a graph's text leaves out."""
+    if old.op == "data":
+        return old.attr is new.attr or old.attr.tobytes() == new.attr.tobytes()
+    return old.op != "host" or old.attr[0] is new.attr[0]
+
+
+def _changes(old: Lowered | None, new: Lowered) -> tuple[str, ...]:
+    """The products that have to be made again."""
+    if old is None or not _same_graph(old, new):
+        return "lowered", "prepared", "artifact", "executable"
+    if not all(map(_same_data, old._job.nodes, new._job.nodes)):
+        return "lowered", "executable"
     first, second = ((x.program.jaxpr.in_avals, x.program.jaxpr.out_avals) for x in (old, new))
-    return first == second
+    return () if first == second else ("executable",)
 
 
 class CompilerCache:
@@ -95,35 +101,23 @@ class CompilerCache:
             return result
 
         old, new = self._lowered, timed(lower, program, options, backend=self.backend)
-        job, alike = new._job, old is not None and old._job.setting == new._job.setting
-        functions = self._functions if alike else {}
-        same_graph = old is not None and alike and _same_graph(old, new)
-        reused = same_graph and old is not None and _same_data(old, new)
-        if old is not None and same_graph:
+        changed, job = _changes(old, new), new._job
+        functions = self._functions if old is not None and old._job.setting == job.setting else {}
+        if old is not None and "prepared" not in changed:
             job.take_code(old._job)
         else:
             job.reuse(functions)
         prepared = timed(prepare, new)
         artifact = timed(emit, prepared)
-        fresh, kept = job.kernel_counts()
-        fresh, kept = (0, fresh + kept) if same_graph else (fresh, kept)
+        fresh, kept = job.kernel_counts() if "prepared" in changed else (0, sum(job.kernel_counts()))
         if limit is not None and fresh > limit:
             message = f"This version needs {fresh} new kernels, and the request allows {limit}. Raise max_new_kernels."
             raise WorkLimitError(with_user_line(message))
-        if reused and self.current_prepared is not None and _same_names(self.current_prepared.program, program):
-            executable, prepared = self.current, self.current_prepared
-        else:
-            executable = timed(timed(compile, artifact).load)
-        changed = ("executable",) * (not reused)
-        changed = ("lowered",) * (not reused) + ("prepared", "artifact") * (not same_graph) + changed
+        executable = timed(timed(compile, artifact).load) if changed else self.current
 
         own = job.functions()
         others = [item for item in functions.items() if item[0] not in own]
         self._functions, self._lowered = dict(others[-_KEPT_FUNCTIONS:]) | own, new
         self.current, self.current_prepared = executable, prepared
-        return CacheUpdate(executable, prepared, reused, not reused, changed, times, fresh, kept, source, variant)
-
-
-def _same_names(a: Program, b: Program) -> bool:
-    first, second = ((x.name, [op.name for op in x.parameters], x.input_specs, x.output_specs) for x in (a, b))
-    return first == second
+        figures = changed, times, fresh, kept
+        return CacheUpdate(executable, prepared, not changed, bool(changed), *figures, source, variant)

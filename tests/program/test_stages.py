@@ -4,6 +4,7 @@ import platform
 import numpy as np
 import pytest
 import random_programs
+import simulated_gpu
 
 import cotan as jax
 import cotan.numpy as jnp
@@ -211,3 +212,21 @@ def test_ptx_needs_no_gpu():
     assert program.compile(artifact).code == (artifact.code.encode(),) and "matmul" in program.show(p, "cuda")
     with pytest.raises(ValueError, match="capability"):
         program.prepare(p, "cuda", {"capability": 12})
+
+
+def test_compiled_and_cached_programs_load_on_a_gpu():
+    retrained, cache = (
+        network(jnp.tanh, jax.nn.relu, jnp.sin, layers=[-w for w in LAYERS]),
+        program.CompilerCache("cuda"),
+    )
+    expected = [np.asarray(function(X[:4])) for function in (FORWARD, FORWARD, retrained)]
+    first, second = (program.from_function(function, X[:4]) for function in (FORWARD, retrained))
+    with simulated_gpu.gpus() as [device]:
+        options = {"capability": 80}
+        updates = [cache.refresh(p, options) for p in (first, second)]
+        assert updates[1].changed == ("lowered", "executable")
+        functions = [program.compile(first, "cuda", options).load(), *(update.executable for update in updates)]
+        for function, wanted in zip(functions, expected):
+            (result,) = function(X[:4])
+            assert result.devices() == {device}
+            np.testing.assert_allclose(result, wanted, rtol=1e-2)
