@@ -13,6 +13,7 @@ from cotan._core.sizes import is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.tree import tree_map
 from cotan._core.typing import ArrayLike, DType, Shape
+from cotan.lax._attention import fused_attention
 from cotan.lax._call import composite
 from cotan.nn._scores import Band, Operands, Style, dropout_factors, finished_scores
 from cotan.nn._softmax import logsumexp, softmax
@@ -137,10 +138,13 @@ def dot_product_attention(
 
     The arrays are ([batch,] length, heads, width); several query heads may share a key head. `bias` and `mask`
     broadcast to (batch, heads, queries, keys). `local_window_size` is how far a query sees, or (before, after).
-    With `return_residual`, the log of each softmax's denominator is returned too.
+    With `return_residual`, the log of each softmax's denominator is returned too. On a GPU,
+    `implementation="cudnn"` uses cuDNN's kernel if there are no options but a constant `scale` and `is_causal`.
     """
-    if implementation not in (None, "xla"):
-        raise ValueError(with_user_line(f"Unsupported implementation option: {implementation!r}. Pass None."))
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(
+            with_user_line(f"Unsupported implementation option: {implementation!r}. Pass None or 'cudnn'.")
+        )
     shape = jnp.shape(query)
     key = checked_argument("key", key, (-1,) * 4)
     batch, keys, key_heads, width = key.shape
@@ -148,13 +152,19 @@ def dot_product_attention(
     _, queries, heads, _ = query.shape
     if not key_heads or heads % key_heads:
         raise ValueError(with_user_line(f"The {heads} query heads must be a multiple of the {key_heads} key heads."))
+    value = checked_argument("value", value, key.shape, key.dtype)
+    scale = 1 / math.sqrt(max(width, 1)) if scale is None else scale
+    if implementation == "cudnn" and lax.platform_dependent(cuda=lambda: True, default=lambda: False):
+        options = bias, mask, query_seq_lengths, key_value_seq_lengths, local_window_size, return_residual or None
+        if all(x is None for x in options) and not isinstance(scale, Array) and 0 not in query.shape + key.shape:
+            return lax.reshape(fused_attention(query, key, value, float(scale), bool(is_causal)), shape)
     lengths = checked_argument("key_value_seq_lengths", key_value_seq_lengths, (batch,), dtypes.int32)
     out, residual = _attention(
-        1 / math.sqrt(max(width, 1)) if scale is None else scale,
+        scale,
         checked_argument("query_seq_lengths", query_seq_lengths, (batch,), dtypes.int32),
         query,
         key,
-        checked_argument("value", value, key.shape, key.dtype),
+        value,
         checked_argument("bias", bias, (batch, heads, queries, keys), broadcasts=True),
         checked_argument("mask", mask, (batch, heads, queries, keys), dtypes.bool_, broadcasts=True),
         None if lengths is None else lax.reshape(lengths, (batch, 1, 1, 1)),
