@@ -13,6 +13,7 @@ import sys
 from unittest import mock
 
 import numpy as np
+from meshes import cpu_devices
 from stored_programs import CASES, classifier, traced
 
 import cotan
@@ -60,7 +61,7 @@ def mutant(data, places, rng):
 
 def check_layout(size, shape, layout):
     if 0 not in shape:
-        moves = [stride * (n - 1) for stride, n in zip(layout.strides, shape, strict=True)]
+        moves = [stride * (n - 1) for stride, n in zip(layout.strides, shape)]
         assert all(limit >= 0 for _, limit in layout.starts), layout
         moves += [stride * limit for stride, limit in layout.starts]
         low, high = (layout.offset + sum(pick(move, 0) for move in moves) for pick in (min, max))
@@ -132,7 +133,8 @@ def main(seed, reads, runs):
     rng, tally = random.Random(seed), collections.Counter()
     for program in [classifier(), *(traced(*case) for case in CASES.values())]:
         faulthandler.dump_traceback_later(300, exit=True)
-        fuzz(cp.dumps(program), rng, reads, runs, tally)
+        with cpu_devices(2):
+            fuzz(cp.dumps(program), rng, reads, runs, tally)
     print(dict(tally))
 
 

@@ -124,6 +124,8 @@ class ShardMap(Builtin):
     def abstract(
         self, *avals: Any, jaxpr: ClosedJaxpr, mesh: Any, in_specs: Specs, out_specs: Specs, **params: Any
     ) -> Any:
+        if (len(in_specs), len(out_specs)) != (len(avals), len(jaxpr.outvars)):
+            raise TypeError(f"shard_map needs a spec for each input and output, got {in_specs} and {out_specs}.")
         blocks = [x.update(shape=NamedSharding(mesh, spec).shard_shape(x.shape)) for x, spec in zip(avals, in_specs)]
         check_types("shard_map", blocks, jaxpr.in_avals)
         return [_whole_type(x, mesh, spec, params["manual_axes"]) for x, spec in zip(jaxpr.out_avals, out_specs)]

@@ -19,7 +19,16 @@ from cotan.interpreters import ad, batching
 from cotan.lax._bounded import slice_ragged
 from cotan.lax._builtin import Builtin, aval_of
 from cotan.lax._creation import filled, zeros
-from cotan.lax._shapes import broadcast_in_dim, expand_dims, inserted, replaced, size_tuple, squeeze, without
+from cotan.lax._shapes import (
+    broadcast_in_dim,
+    check_axes,
+    expand_dims,
+    inserted,
+    replaced,
+    size_tuple,
+    squeeze,
+    without,
+)
 
 __all__ = [
     "concatenate",
@@ -221,6 +230,7 @@ class Stack(Builtin):
         if any(aval.shape != avals[0].shape for aval in avals):
             shapes = list(dict.fromkeys(aval.shape for aval in avals))
             raise ValueError(f"All input arrays must have the same shape, got {shapes}.")
+        check_axes("stack", (axis,), avals[0].ndim + 1)
         return _joined_type("stack", avals, inserted(avals[0].shape, axis, len(avals)))
 
     def reference(self, *values: np.ndarray, axis: int) -> np.ndarray:

@@ -14,6 +14,7 @@ from cotan.program._errors import ErrorKind, ProgramError
 
 MAX_RANK = 64
 MAX_BYTES = 1 << 56  # beyond any address space, and far enough below 2**63 that offsets cannot wrap
+_LONGEST_SIZE = 4000
 WIDE = (dtypes.float64, dtypes.int64, dtypes.uint64, dtypes.complex128)
 Names = tuple[str, ...]
 
@@ -78,6 +79,9 @@ def check_size(shape: Shape, itemsize: int = 1) -> None:
     """Refuse a shape that no machine could hold. An extent of zero excuses none of the others."""
     if len(shape) > MAX_RANK:
         raise ProgramError(ErrorKind.RankMismatch, f"A value can have {MAX_RANK} axes at most, not {len(shape)}.")
+    # Each operation could double such an expression, and with it the cost of the next.
+    if any(type(n) is not int and len(str(n)) > _LONGEST_SIZE for n in shape):
+        raise ProgramError(ErrorKind.SizeOverflow, f"A symbolic size can be {_LONGEST_SIZE} characters long at most.")
     if math.prod(n for n in shape if type(n) is int and n) * max(itemsize, 1) >= MAX_BYTES:
         raise ProgramError(ErrorKind.SizeOverflow, f"A value of shape {shape} would take 2**56 bytes or more.")
 

@@ -1,12 +1,14 @@
 """Reading a program. Every operation goes through the builder, so each type is derived, and none is trusted."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from cotan import lax
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.primitive import Primitive
+from cotan._core.trace import state
 from cotan.program._builder import Builder, scan_params
 from cotan.program._errors import ErrorKind, ProgramError, WireError, WireKind
 from cotan.program._operations import PRIMITIVES_OF, Kind
@@ -136,7 +138,24 @@ class _Reader(ValueSource):
         # The one primitive whose shape rule can make far more results than its bytes pay for.
         if primitive is lax.unstack_p and args[0].shape[params["axis"]] != len(names):
             invalid(f"unstack of {args[0].spec} has names for {len(names)} results")
+        if "axis_index_groups" in params or "perm" in params:
+            _check_collective(primitive.name, params)
         self.builder.apply(primitive, args, portable.from_plain(primitive, params, [x.spec.aval for x in args]), names)
+
+
+def _check_collective(name: str, params: dict[str, Any]) -> None:
+    """What a collective says about its mapped axes must be true of those in scope, which its shape rule cannot see."""
+    axes, sizes = params.get("axis_name", params.get("axes")), dict(state.axes)
+    if not all(axis in sizes for axis in axes):
+        return  # it cannot run until a `vmap` or a `shard_map` gives it the axis
+    total = math.prod(sizes[axis] for axis in axes)
+    groups = params.get("axis_index_groups") or [range(total)]
+    fits = {len(group) for group in groups} == {params.get("axis_size", len(groups[0]))}
+    if params.get("axis_index_groups"):
+        members = sorted(member for group in groups for member in group)
+        fits = fits and len(members) == total and members == list(range(total))
+    if not fits or not all(len(pair) == 2 and max(pair) < total for pair in params.get("perm", ())):
+        raise ProgramError(ErrorKind.ShapeMismatch, f"The parameters of {name} do not fit a mapped axis of {total}.")
 
 
 def loads(data: bytes | bytearray | memoryview) -> Program:

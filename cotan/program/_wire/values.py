@@ -83,6 +83,10 @@ def _check_depth(depth: int) -> None:
 
 
 class ValueSink(Sink):
+    def __init__(self, constraints: set[tuple[str, ...]]) -> None:
+        super().__init__()
+        self.constraints = constraints  # those of each symbolic size in the file so far
+
     def graph(self, jaxpr: ClosedJaxpr | Jaxpr) -> None:
         raise NotImplementedError
 
@@ -98,7 +102,11 @@ class ValueSink(Sink):
         if not is_symbolic(size):
             not_storable(f"The size {size}, which is known only when the program runs,")
         self.string(str(size))
-        self.list([constraint.text for constraint in size.scope.constraints], self.string)
+        texts = tuple(constraint.text for constraint in size.scope.constraints)
+        if self.constraints - {texts}:
+            not_storable(f"The size {size}, whose constraints are not those of the program's other sizes,")
+        self.constraints.add(texts)
+        self.list(texts, self.string)
 
     def dims(self, names: Names, shape: Shape) -> None:
         self.u32(len(names))
@@ -170,7 +178,7 @@ class ValueSink(Sink):
 class ValueSource(Source):
     def __init__(self, data: memoryview) -> None:
         super().__init__(data)
-        self._scopes: dict[tuple[str, ...], Any] = {(): None}
+        self._scopes: dict[tuple[str, ...], Any] = {}
 
     def graph(self) -> ClosedJaxpr:
         raise NotImplementedError
@@ -189,7 +197,9 @@ class ValueSource(Source):
 
         text, constraints = self.string(), self.list(self.string)
         if constraints not in self._scopes:
-            self._scopes[constraints] = symbolic.SymbolicScope(constraints)
+            if self._scopes:  # a call checks one set of constraints, so no type may rely on another
+                invalid("its symbolic sizes have different constraints")
+            self._scopes[constraints] = symbolic.SymbolicScope(constraints) if constraints else None
         return symbolic.parse_dim(text, self._scopes[constraints])
 
     def dims(self) -> tuple[Names, Shape]:

@@ -61,6 +61,7 @@ class Writer:
     def __init__(self, lenient: bool) -> None:
         self.lenient = lenient
         self.depth = 0
+        self.constraints: set[tuple[str, ...]] = set()
         self._graphs: dict[Any, Graph] = {}
         self._rules: dict[Any, dict[str, Any]] = {}
 
@@ -140,7 +141,7 @@ def _token(x: Any) -> str:
 
 class _GraphSink(ValueSink):
     def __init__(self, writer: Writer, order: int) -> None:
-        super().__init__()
+        super().__init__(writer.constraints)
         self.writer, self.order = writer, order
         self.in_scan = self.in_rule = False
 
