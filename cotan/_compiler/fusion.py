@@ -156,7 +156,8 @@ class Fusion:
         if 8 * inputs <= node.nbytes:
             return cost > (3 if reach == _REPEATED else 12)
         if reach == _REPEATED:
-            return True
+            # Narrow numbers are quicker to read and widen each time than to read wide.
+            return cost > 3 or 3 * inputs > 2 * node.nbytes or node.nbytes < 64 << 10
         # Recomputing must not keep more memory in use than storing would.
         middle = (node.id + self._last_use[node]) // 2
         keeps_nothing = 4 * sum(leaf.nbytes for leaf in reads if self._last_use.get(leaf, 0) <= middle) <= node.nbytes

@@ -4,7 +4,8 @@ Nothing here depends on the number of threads, so neither do the results.
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from cotan._compiler import elements, sizes
 from cotan._compiler import index as ix
@@ -14,9 +15,11 @@ from cotan._compiler.repacking import with_repacking
 from cotan._compiler.schedule import MAX_TASKS, TASK_CYCLES, Machine, is_complete, needs_partials, schedule_kernel
 from cotan._compiler.sizes import larger, smaller
 from cotan._compiler.steps import Buffer, Call, Step, Tiles
+from cotan._compiler.streaming import in_two_streams
 
 _TILE_BYTES = 24 << 10
 _LARGEST_TILE = 512 << 10
+_MOST_CALLS = 48  # in one group, which keeps the time to form groups linear
 _TERMS_PER_TASK = 2048  # in a sum over rows, which is added up in order within a task
 
 
@@ -106,6 +109,8 @@ class _Group:
         return tasks if tasks >= 16 else 1 << tasks.bit_length() - 1
 
     def absorb(self, other: "_Group") -> bool:
+        if len(self.calls) >= _MOST_CALLS:
+            return False
         units = sizes.gcd(self.units, other.units)
         common = self.alignment.keys() & other.alignment.keys()
         for buffer in common & (self.writes | other.writes):
@@ -173,14 +178,22 @@ class _Group:
         return [*tile_steps(before, block, machine), tiles, *tile_steps(after, block, machine)]
 
 
+def _rewritten(steps: Sequence[Step], block: Block, machine: Machine) -> Iterator[Step]:
+    users = Counter(buffer for step in steps if isinstance(step, Call) for buffer in step.reads | step.writes)
+    for step in steps:
+        if isinstance(step, Call):
+            *copies, call = with_repacking(step, block, machine)
+            yield from (*copies, in_two_streams(call, lambda buffer: users[buffer] == 1))
+        else:
+            yield step
+
+
 def tile_steps(steps: Sequence[Step], block: Block, machine: Machine) -> list[Step]:
     """The steps of one block, with each call moved up into the tiles of the latest step it depends on, if it fits."""
     placed: list[Step | _Group] = []
     last_read: dict[Buffer, int] = {}
     last_write: dict[Buffer, int] = {}
-    for step in (
-        x for given in steps for x in (with_repacking(given, block, machine) if isinstance(given, Call) else [given])
-    ):
+    for step in _rewritten(steps, block, machine):
         position = len(placed)
         if isinstance(step, Call) and not step.is_inline:
             group = _Group(step)

@@ -178,3 +178,22 @@ def test_bytes_times_a_vector(left, right, terms):
     x[0], v[:8] = x.dtype.type(np.iinfo(left).min or 255), np.iinfo(right).min or 255
     product = cotan.jit(lambda x, v: cotan.lax.dot(x, v, preferred_element_type="int32"))
     np.testing.assert_array_equal(product(x, v), x.astype("int32") @ v.astype("int32"))
+
+
+@pytest.mark.parametrize("shape", [(512, 300), (701, 257), (3, 200, 256), (300_001,), (300_000,)])
+def test_reductions_that_read_both_halves_at_once(shape):
+    x = np.random.default_rng(0).integers(-3, 4, shape).astype("float32")
+    reductions = [lambda x: x.sum(), lambda x: x.sum(0), lambda x: x.max(-1), lambda x: x @ np.ones(shape[-1], "f")]
+    for reduce in reductions:
+        np.testing.assert_array_equal(cotan.jit(reduce)(x), reduce(x))
+
+
+def test_a_function_that_is_used_very_often_is_called_rather_than_repeated():
+    def chain(x, numpy):
+        for n in range(150):
+            x = numpy.sin(x + n)
+        return x
+
+    x, compiled = np.linspace(0, 1, 100, dtype="float32"), cotan.jit(lambda x: chain(x, jnp))
+    assert "x float> @routine" in compiled.lower(x).as_text("llvm")
+    np.testing.assert_allclose(compiled(x), chain(x, np), atol=1e-5)

@@ -153,3 +153,12 @@ def test_debug_prints_each_stage(capsys):
     printed = capsys.readouterr().err
     for part in "--- program", "reduce_sum", "--- kernels", "kernel i0<100 by", "--- llvm", "define", "--- time", " ms":
         assert part in printed
+
+
+def test_a_loop_reads_narrow_weights_as_they_are():
+    def generate(w, x):
+        step = lambda x, _: (cotan.lax.dot(w, x, preferred_element_type="int32").astype("int8"), None)
+        return cotan.lax.scan(step, x, length=5)[0]
+
+    w = jnp.ones((1024, 1024), "int8")
+    assert cotan.jit(generate).lower(w, w[0]).compile().memory_analysis().temp_size_in_bytes < w.nbytes // 4

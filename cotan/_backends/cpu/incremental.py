@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cotan._backends.cpu import linker
 from cotan._backends.cpu.executable import Details, Lowering
-from cotan._backends.cpu.ir import TYPES, Function
+from cotan._backends.cpu.ir import Function
 from cotan._backends.cpu.program_code import Module, ModuleWriter
 from cotan._backends.cpu.target import Target
 from cotan._compiler import steps
@@ -66,7 +66,7 @@ class _NamingWriter(ModuleWriter):
         return self._names.get(key) or self._names.setdefault(key, entry_name(call))
 
     def function(self, kind: str, parameters: str, f: Function, result: Any = None) -> str:
-        returned = "void" if result is None else TYPES[result.dtype]
+        returned = "void" if result is None else result.type
         body = f.body(f"ret {returned} {result.text if result else ''}")
         # Each module numbers the C functions that it calls for itself.
         outside = list(self.foreign) if "@foreign" in body else None

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 # An interrupted compilation may leave a thread inside LLVM, and two threads must not share a machine.
 _machine_locks: dict[int, threading.Lock] = collections.defaultdict(threading.Lock)
 _library_numbers = itertools.count()
+_LIBRARIES_PER_LOADER = 256
 
 
 @functools.cache
@@ -33,11 +35,19 @@ def _machine(target: Target, level: int, thread: int = 0) -> Any:
     )
 
 
-@functools.cache
-def _jit(target: Target) -> Any:
-    jit = llvm.create_lljit_compiler(_machine(target, 0), use_jit_link=True)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(jit))  # code must outlive everything that may call it
-    return jit
+@functools.lru_cache(maxsize=4)
+def _jit(target: Target, generation: int) -> Any:
+    """A loader keeps some kilobytes for every library that it has ever had, so each serves only a few hundred."""
+    return llvm.create_lljit_compiler(_machine(target, 0), use_jit_link=True)
+
+
+class Library(dict[str, int]):
+    """The address of each export, by name. The code lives as long as this does."""
+
+    def __init__(self, tracker: Any, jit: Any, exports: Sequence[str]) -> None:
+        super().__init__({name: tracker[name] for name in exports})
+        # The tracker must go before its loader, and neither at exit, when other threads may still be running the code.
+        weakref.finalize(self, lambda tracker, jit: tracker.close(), tracker, jit).atexit = False
 
 
 def _promote_variables(module: Any, machine: Any) -> None:
@@ -103,8 +113,8 @@ def cache_key(target: Target, description: str) -> str:
     return disk_cache.key_for(f"{target} {llvm.llvm_version_info} {description}")
 
 
-def link(objects: Sequence[bytes], target: Target, imports: Mapping[str, int], exports: Sequence[str]) -> Any:
-    """Load object files. The result gives each export's address by name, and the code lives as long as it does."""
+def link(objects: Sequence[bytes], target: Target, imports: Mapping[str, int], exports: Sequence[str]) -> Library:
+    """Load object files."""
     with lock:
         builder = llvm.JITLibraryBuilder().add_current_process()
         for code in objects:
@@ -113,4 +123,6 @@ def link(objects: Sequence[bytes], target: Target, imports: Mapping[str, int], e
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        return builder.link(_jit(target), f"cotan{next(_library_numbers)}")
+        number = next(_library_numbers)
+        jit = _jit(target, number // _LIBRARIES_PER_LOADER)
+        return Library(builder.link(jit, f"cotan{number}"), jit, exports)

@@ -13,6 +13,7 @@ _FLOAT_PLAIN = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem
 _FLOAT_CALLS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "fma": "fma"}
 _FLOAT_CALLS |= {"round_even": "roundeven", "round_away": "round", "max": "maximum", "min": "minimum"}
 _INLINED = 4  # uses of one routine on scalars in a function; the rest are calls, which compile much faster
+_INLINED_IN_ALL = 64  # likewise, for scalars and vectors in a whole program
 _ORDERINGS = ("lt", "le", "gt", "ge")
 
 
@@ -21,17 +22,24 @@ class Value(NamedTuple):
     dtype: str
     lanes: int = 1
 
+    @property
+    def type(self) -> str:
+        return vector_of(TYPES[self.dtype], self.lanes)
+
 
 class Operations:
     """Emits into one function. `helper(name)` declares a shared function; see `helpers.py`.
 
-    `shared(routine, dtypes)` names a function of the module that computes a routine on scalars.
+    `shared(routine, args)` names a function of the module that computes a routine on values like these. The module's
+    functions may share `uses`, which counts the uses of each routine.
     """
 
-    def __init__(self, f: Function, helper: Callable[[str], str], target: Target, shared: Callable[..., str]) -> None:
+    def __init__(
+        self, f: Function, helper: Callable[[str], str], target: Target, shared: Callable[..., str], uses: Any = None
+    ) -> None:
         self.f, self.helper, self.target = f, helper, target
         self.lanes = 1
-        self.shared = shared
+        self.shared, self.uses = shared, Counter() if uses is None else uses
         self._inlined: Counter[Any] = Counter()
 
     def spread(self, x: Value, lanes: int) -> str:
@@ -60,10 +68,12 @@ class Operations:
 
     def _routine(self, routine: Any, args: Sequence[Value]) -> Value:
         self._inlined[routine] += 1
-        if self._inlined[routine] > _INLINED and routine.cost > 12 and all(x.lanes == 1 for x in args):
-            name, dtype = self.shared(routine, tuple(x.dtype for x in args)), routine.ops[-1].dtype
-            listed = ", ".join(f"{TYPES[x.dtype]} {x.text}" for x in args)
-            return Value(self.f(f"call {TYPES[dtype]} @{name}({listed})"), dtype)
+        self.uses[routine] += 1
+        lanes = max(x.lanes for x in args)
+        is_common = self.uses[routine] > _INLINED_IN_ALL or (lanes == 1 and self._inlined[routine] > _INLINED)
+        if is_common and routine.cost > 12:
+            result, listed = Value("", routine.ops[-1].dtype, lanes), ", ".join(f"{x.type} {x.text}" for x in args)
+            return result._replace(text=self.f(f"call {result.type} @{self.shared(routine, args)}({listed})"))
         return self._inline(routine, args)
 
     def _inline(self, routine: Any, args: Sequence[Value]) -> Value:

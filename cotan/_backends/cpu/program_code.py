@@ -9,11 +9,12 @@ If sizes are symbolic, the last constant holds the variables' values, and the mo
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cotan._backends.cpu import helpers, size_code
-from cotan._backends.cpu.ir import COLD, MEMORY_TYPES, TYPES, VARIABLES, Function, define
+from cotan._backends.cpu.ir import COLD, MEMORY_TYPES, VARIABLES, Function, define
 from cotan._backends.cpu.kernel_code import emit_kernel
 from cotan._backends.cpu.operations import Operations, Value
 from cotan._backends.cpu.product_code import emit_product, share
@@ -73,6 +74,7 @@ class ModuleWriter:
         ] = {}  # names by parameters and body, so that equal ones are one
         self.named: dict[Any, str] = {}  # the function of each routine, and of each kernel with its schedule
         self.helpers: dict[str, None] = {}
+        self.routine_uses: Counter[Routine] = Counter()
         self.foreign: dict[tuple[Any, int], str] = {}
 
     def helper(self, name: str) -> str:
@@ -80,18 +82,21 @@ class ModuleWriter:
         return name
 
     def operations(self, f: Function) -> Operations:
-        return Operations(f, self.helper, self.target, self.routine)
+        return Operations(f, self.helper, self.target, self.routine, self.routine_uses)
 
-    def routine(self, routine: Routine, dtypes: tuple[str, ...]) -> str:
-        if routine not in self.named:
-            f, args = Function(), [Value(f"%x{n}", dtype) for n, dtype in enumerate(dtypes)]
-            result = self.operations(f).apply("routine", "", args, routine)
-            parameters = ", ".join(f"{TYPES[x.dtype]} {x.text}" for x in args)
-            self.named[routine] = self.function("routine", parameters, f, result)
-        return self.named[routine]
+    def routine(self, routine: Routine, like: Sequence[Value]) -> str:
+        args = tuple(x._replace(text=f"%x{n}") for n, x in enumerate(like))
+        if (routine, args) not in self.named:
+            f = Function()
+            operations = Operations(f, self.helper, self.target, self.routine)
+            result, lanes = operations.apply("routine", "", args, routine), max(x.lanes for x in args)
+            result = Value(operations.spread(result, lanes), result.dtype, lanes)
+            parameters = ", ".join(f"{x.type} {x.text}" for x in args)
+            self.named[routine, args] = self.function("routine", parameters, f, result)
+        return self.named[routine, args]
 
     def function(self, kind: str, parameters: str, f: Function, result: Value | None = None) -> str:
-        returned = "void" if result is None else TYPES[result.dtype]
+        returned = "void" if result is None else result.type
         body = f.body(f"ret {returned} {result.text if result else ''}")
         return self.functions.setdefault((parameters, body, f.is_hot, returned), f"{kind}{len(self.functions)}")
 
