@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-model test-gpu check-cuda lint bench bench-gpu bench-more bench-generation ecosystem bytecode
+.PHONY: demo test test-all test-model test-gpu check-cuda lint bench bench-gpu bench-more bench-generation bench-symbolic ecosystem bytecode
 
 demo: .venv/installed bytecode
 	$(BIN)/cotan demo
@@ -39,6 +39,9 @@ bench: .venv/installed-test bytecode
 
 bench-more: .venv/installed-test bytecode
 	$(BIN)/python bench/compare.py --suite more_workloads compiled $(ARGS)
+
+bench-symbolic: .venv/installed-test bytecode
+	$(BIN)/python bench/symbolic.py $(ARGS)
 
 bench-generation: .venv/installed-transformers bytecode
 	$(BIN)/python bench/generation.py $(ARGS)

@@ -28,7 +28,7 @@ from cotan._transforms import jit_arguments as arguments
 from cotan._transforms import remat
 from cotan._transforms.boundary import api_boundary, check_callable, hide_own_frames
 from cotan._transforms.jit_misses import report_miss
-from cotan._transforms.jit_shortcut import MISS, make_shortcut, never
+from cotan._transforms.jit_shortcut import MISS, make_shortcut, never, plain_shapes
 from cotan.lax._bodies import clear_traces
 from cotan.lax._call import jit_p
 from cotan.lax._state import takes_refs
@@ -120,12 +120,13 @@ class PjitFunction:
         self._place: Any = None  # the sharding of the one device that it must run on
         self._traces = _traces_of(fun)
         self._shortcut: Callable[[Any, Any], Any] = never
+        self._earlier: dict[Any, Callable[[Any, Any], Any]] = {}  # shortcuts, by the shapes of the plain arguments
         _jitted.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             result = self._shortcut(args, kwargs)
-            return self._general_call(args, kwargs) if result is MISS else result
+            return self._other_call(args, kwargs) if result is MISS else result
         except Exception as error:
             hide_own_frames(error)
             raise
@@ -160,6 +161,15 @@ class PjitFunction:
     def _bind(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
         return jaxpr(*args) if self._inline and state.trace.staging else jit_p.bind(*args, jaxpr=jaxpr, name=self._name)
 
+    def _other_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call that is unlike the last. If only the sizes vary, an earlier shortcut fits it."""
+        if self._earlier and state.trace is eval_trace:
+            shortcut = self._earlier.get(plain_shapes(args, kwargs), never)
+            if shortcut is not self._shortcut and (result := shortcut(args, kwargs)) is not MISS:
+                self._shortcut = shortcut
+                return result
+        return self._general_call(args, kwargs)
+
     def _general_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if settings.jax_disable_jit:
             return self._fun(*args, **kwargs)
@@ -182,7 +192,9 @@ class PjitFunction:
             jaxpr.memo[key] = None
         else:
             shortcut = jaxpr.memo[key] or make_shortcut(jaxpr, signature.tree, signature.statics, out_tree, donated)
-            self._shortcut = jaxpr.memo[key] = shortcut
+            if len(self._earlier) >= MAX_TRACES:
+                self._earlier.clear()
+            self._shortcut = self._earlier[plain_shapes(args, kwargs)] = jaxpr.memo[key] = shortcut
         return out_tree.unflatten(outputs)
 
     def _donated_leaves(self, signature: Signature, jaxpr: ClosedJaxpr) -> tuple[int, ...]:
@@ -226,7 +238,10 @@ class PjitFunction:
     def clear_cache(self) -> None:
         """Forget this function's traces and compiled code."""
         self._traces.clear()
-        self._shortcut = never
+        self._forget_shortcuts()
+
+    def _forget_shortcuts(self) -> None:
+        self._shortcut, self._earlier = never, {}
 
     def _cache_size(self) -> int:
         return len(self._traces)
@@ -325,7 +340,7 @@ def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def forget_shortcuts() -> None:
     """Send the next call of every jitted function the general way."""
     for function in list(_jitted):
-        function._shortcut = never
+        function._forget_shortcuts()
 
 
 def clear_caches() -> None:

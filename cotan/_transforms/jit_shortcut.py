@@ -27,6 +27,11 @@ def never(args: Any, kwargs: Any) -> Any:
     return MISS
 
 
+def plain_shapes(args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """The shapes of the arguments that are arrays: a quick guess at which shortcut a call needs."""
+    return tuple([x.shape for x in (*args, *kwargs.values()) if isinstance(x, (ArrayImpl, np.ndarray))])
+
+
 def _elements(x: Any, aval: Any) -> np.ndarray | None:
     """The elements of an argument, if it has this type. NumPy's are not copied, since the call ends first."""
     if type(x) is np.ndarray and x.dtype is aval.storage and x.flags.c_contiguous and x.flags.aligned:

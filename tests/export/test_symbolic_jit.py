@@ -67,7 +67,7 @@ def test_under_transformations(name):
     transform, w = (TRANSFORMATIONS | STAGED)[name], normal(4, 3)
     function = transform(jax.jit(lambda w, x: layer(w, x), symbolic_shapes=(None, "b, _")))
     counts = []
-    for size in 5, 1, 33, 5, 5, 5:
+    for size in 5, 1, 33, 5, 1, 5, 1:
         with compilations() as messages:
             found = function(w, normal(size, 4))
         counts.append(len(messages))
