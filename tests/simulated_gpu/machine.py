@@ -8,7 +8,7 @@ import ml_dtypes  # noqa: F401  (for the name "bfloat16")
 import numpy as np
 
 import cotan
-from cotan._backends.cuda import plan
+from cotan._backends.cuda import grouping, kernel_code, launching, plan, products, schedule, work
 from cotan._backends.cuda.lowering import Lowering
 from simulated_gpu import simulator
 from simulated_gpu.memory import GARBAGE
@@ -107,3 +107,14 @@ def assemble(ptx, capability, folder):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
     return sum(map(int, re.findall(r"(\d+) bytes spill stores", done.stderr)))
+
+
+def shrunken(monkeypatch, variant):
+    """Schedule for a tiny GPU, so that small programs take the paths that otherwise only huge ones do."""
+    limits = {"PROCESSORS": 2, "ENOUGH_BLOCKS": 8, "LAUNCH_CYCLES": (4, 40, 400)[variant % 3], "THREADS": 64}
+    limits |= {"_TILE_POINTS": 128, "_WORTH_PADDING": 0}
+    if variant % 2:
+        limits |= {"_NARROW": 0, "_MOST_BLOCKS": 5, "_SHARED_BYTES": 600, "_LONGEST_CHAIN": 2}
+    for module in (grouping, kernel_code, launching, products, schedule, work):
+        for name in limits.keys() & vars(module).keys():
+            monkeypatch.setattr(module, name, limits[name])

@@ -91,6 +91,7 @@ class Group(Step):
         self.items, self.block = list(items), block
         self.rows, self.slowest, self.code = 0, 0.0, 0
         self.reads, self.writes = set(), set()
+        self.is_serial = True  # whether it is work for one thread
         self.shares: dict[Buffer, Share] = {}
         self.whole: set[Work] = set()  # each block does all of these, on its own copies of what they write
         self.copies: dict[Buffer, Buffer | None] = {}  # those buffers, with where any first value is
@@ -109,6 +110,7 @@ class Group(Step):
                 self._note(work.buffers[slot], _share(work, axes, position))
             if work not in self.whole:
                 self.rows = math.gcd(self.rows, work.count(range(axes)))
+            self.is_serial &= work.points == 1
             self.reads |= work.reads
             self.writes |= work.writes
             self.slowest, self.code = max(self.slowest, work.cycles), self.code + work.nest.cost + 10
@@ -124,6 +126,8 @@ class Group(Step):
     def absorb(self, other: "Group", always: bool = False) -> bool:
         if self.counter or other.counter:
             return False
+        if self.is_serial != other.is_serial and (self if self.is_serial else other).slowest > LAUNCH_CYCLES / 64:
+            return False  # one thread by itself keeps a long loop's values in its registers
         common = self.shares.keys() & other.shares.keys()
         apart = [x for group in (self, other) for pair in group.copies.items() for x in pair]
         if not common.isdisjoint([*apart, *self.partials, *(x for x, _ in self.partials.values())]):
@@ -146,6 +150,7 @@ class Group(Step):
             self.writes | other.writes,
             self.whole | other.whole,
         )
+        self.is_serial &= other.is_serial
         self.copies, self.partials = self.copies | other.copies, self.partials | other.partials
         return True
 

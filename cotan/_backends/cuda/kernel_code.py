@@ -13,6 +13,7 @@ from cotan._backends.cuda.launching import BlockProgram, Choose, Place, Repeat, 
 from cotan._backends.cuda.operations import Operations
 from cotan._backends.cuda.stage_code import Threads, emit_stage
 from cotan._compiler import index as ix
+from cotan._compiler.kernel import index_in
 
 _PACKED = 128  # programs of one thread each that share a block
 _NARROW = 2**31 - 2**24  # positions below which 32 bits are enough, with room for a tile that runs over the end
@@ -33,16 +34,12 @@ def _largest_position(program: BlockProgram) -> int:
     kernels = [stage.schedule.kernel for stage in stages]
     sizes += [math.prod(kernel.extents) * len(kernel.writes) for kernel in kernels]
     sizes += [op.attr[1] for kernel in kernels for op in kernel.ops if op.name == "within"]
-    sizes += [
-        _reach(op.attr[0] if op.name == "within" else op.attr)
-        for k in kernels
-        for op in k.ops
-        if op.name in ("index", "within")
-    ]
+    sizes += [_reach(position) for kernel in kernels for op in kernel.ops if (position := index_in(op)) is not None]
+    sizes += [_reach(write.position) for kernel in kernels for write in kernel.writes]
     return max([program.tiles, *sizes])
 
 
-def _reach(position: Any) -> int:
+def _reach(position: ix.Index) -> int:
     """The largest size of an index, or of any that is divided inside it."""
     inner = [_reach(atom.source) for atom, _ in position.terms if atom.kind > ix.VALUE]
     return max(*map(abs, ix.bounds(position)), *inner)
@@ -71,7 +68,7 @@ class _Kernel:
     def _repeat(self, loop: Repeat) -> None:
         f, after = self.f, self.f.name()
         length = 2**63 - 1 if loop.length is None else loop.length
-        if length < _NARROW:
+        if length < 2**31:
             length = self.integers.converted(self.integers.size(length), self.integers.kind, "i64")
         with f.loop(0, length) as counter:
             if loop.test is not None:
@@ -147,7 +144,8 @@ class Module:
             for name, size in arrays.items()
             if size
         )
-        text += f'define ptx_kernel void @kernel({", ".join(parameters)}) nounwind "nvvm.maxntid"="{threads}" {{\n{body}\n}}\n'
+        text += f"define ptx_kernel void @kernel({', '.join(parameters)}) "
+        text += f'nounwind "nvvm.maxntid"="{threads}" {{\n{body}\n}}\n'
         name = self._names.setdefault(text, f"kernel{len(self._names)}")
         blocks = -(-program.blocks // kernel.packed)
         return plan.Launch(name, blocks, threads, sum(arrays.values()), (), tuple(kernel.integers.sizes))

@@ -1,8 +1,10 @@
 """The elementwise operations that a GPU does differently. The rest are the CPU's, so both give the same bits."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from cotan._backends.cpu import operations
 from cotan._backends.cpu.ir import TYPES, Function
@@ -12,8 +14,10 @@ from cotan._compiler import elements
 from cotan._compiler.translate.arithmetic import routine_of
 from cotan._core import dtypes
 from cotan._core.avals import ShapedArray
+from cotan._core.primitive import quietly
 from cotan._core.staging import trace_closed
 
+_HALVES = {"bfloat16": "bfloat", "float16": "half"}
 # The GPU's own remainder is `x - trunc(x / y) * y`, which is wrong for large quotients. This is long division.
 _REMAINDER = """define internal double @remainder_of(double %x, double %y) nounwind noinline {
 entry:
@@ -46,6 +50,12 @@ done:
 """
 
 
+def _is_exact(literal: str, dtype: str) -> bool:
+    """Whether a float constant is one that a narrower dtype has too."""
+    value = np.array(elements.from_bits(int(literal, 16), "f64"))
+    return bool(quietly(value.astype, dtype) == value)
+
+
 @functools.cache
 def _huge_angle_function(name: str) -> str:
     routine = routine_of(name, trace_closed(lambda x: [of_huge_angle(name, x)], [ShapedArray((), dtypes.float64)]))
@@ -60,6 +70,27 @@ class Operations(operations.Operations):
 
     def __init__(self, f: Function, helpers: dict[str, str]) -> None:
         self.f, self.helpers, self.lanes = f, helpers, 1
+        self._origins: dict[str, tuple[str, Sequence[Value]]] = {}
+
+    def apply(self, name: str, dtype: str, args: Sequence[Value], attr: Any = None) -> Value:
+        if name.startswith("to_") and (native := self._in_halves(name[3:], args[0])) is not None:
+            return Value(native, dtype)
+        result = super().apply(name, dtype, args, attr)
+        self._origins.setdefault(result.text, (name, args))
+        return result
+
+    def _in_halves(self, dtype: str, x: Value) -> str | None:
+        """A sum or a product of 16-bit floats as one instruction. Rounding it first to float32 would change nothing."""
+        (name, args), kind, operands = self._origins.get(x.text, ("", ())), _HALVES[dtype], []
+        for arg in args if name in ("add", "sub", "mul") else ():
+            origin, given = self._origins.get(arg.text, ("", ()))
+            if origin == f"from_{dtype}":
+                operands.append(self.f(f"bitcast i16 {given[0].text} to {kind}"))
+            elif origin == "const" and _is_exact(arg.text, dtype):
+                operands.append(arg.text)
+        if len(operands) < 2:
+            return None
+        return self.f(f"bitcast {kind} {self.f(f'f{name} {kind} {operands[0]}, {operands[1]}')} to i16")
 
     _routine = _scale = operations.Operations._inline
 

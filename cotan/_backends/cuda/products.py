@@ -7,7 +7,7 @@ from typing import Any
 from cotan._backends.cuda.plan import Matmul, Matrices
 from cotan._compiler import elements
 from cotan._compiler import index as ix
-from cotan._compiler.graph import Graph, Node, inverse, strides_of
+from cotan._compiler.graph import Graph, Layout, Node, inverse, strides_of
 from cotan._compiler.translate.arithmetic import narrow
 from cotan._compiler.translate.contraction import Side, sides_of, sum_of_products, wanted_order
 from cotan._compiler.translate.walker import Parts, Walker
@@ -18,7 +18,9 @@ _SMALL = 1 << 15  # multiplications in all, up to which a product is better off 
 _SMALL_EACH = 16**3  # and in each matrix of a batch, up to which the library's tiles would be mostly empty
 _HALVES = ("bfloat16", "float16")
 _NAMES = {"f32": "float32", "f64": "float64", "i32": "int32"}
-_LARGEST = 2**31 - 1
+_WORTH_PADDING = 1 << 28  # multiplications
+_VECTOR_BYTES = 16
+_LARGEST = 2**31 - _VECTOR_BYTES
 
 
 def _allows_tf32(precision: Any) -> bool:
@@ -43,7 +45,10 @@ def _matrices(
     if batch is not None and batch >= 0 and down and along and (x.op != "view" or len(x.args) == 1):
         lying = down == 1 and along >= rows
         # Tensor cores want 16 bytes at a time, which is worth a copy if that gives it.
-        leading, length, whole = *((along, rows) if lying else (down, columns)), 16 // elements.BYTES[x.dtype]
+        leading, length, whole = (
+            *((along, rows) if lying else (down, columns)),
+            _VECTOR_BYTES // elements.BYTES[x.dtype],
+        )
         aligned = math.gcd(start, batch, leading) % whole == 0 or (length % whole != 0 and transposed is None)
         if (lying or (along == 1 and down >= columns)) and transposed in (None, lying) and aligned:
             return graph.in_memory(source), Matrices(None, dtype, start, batch, leading, lying)  # type: ignore[arg-type]
@@ -52,6 +57,27 @@ def _matrices(
     order = (*axes[0], *axes[2], *axes[1]) if transposed else (*axes[0], *axes[1], *axes[2])
     matrices = Matrices(None, dtype, 0, rows * columns, rows if transposed else columns, transposed)  # type: ignore[arg-type]
     return graph.in_memory(graph.transpose(x, order)), matrices
+
+
+def _padded(graph: Graph, side: Side, axis: int, multiple: int) -> Side:
+    x = side.node
+    shape = tuple(size + -size % multiple if n == axis else size for n, size in enumerate(x.shape))
+    return side._replace(node=graph.node("pad", (x, graph.bits(0, x.dtype)), shape, x.dtype, (0,) * len(shape)))
+
+
+def _for_tensor_cores(graph: Graph, rows: Side, columns: Side, always: bool) -> tuple[Side, Side]:
+    """The operands with zeros added, so that each axis that lies along memory is a whole number of 16 bytes."""
+    multiple = _VECTOR_BYTES // elements.BYTES[rows.node.dtype]
+
+    def is_wanted(side: Side, axes: Sequence[int], lies: bool = False) -> bool:
+        lies = lies or any(strides_of(side.node)[axis] == 1 for axis in axes)
+        return side.count(axes) % multiple != 0 and (always or (lies and side.node.shape[axes[-1]] > 8 * multiple))
+
+    free = is_wanted(rows, rows.free), is_wanted(columns, columns.free, True)
+    if is_wanted(rows, rows.summed) or is_wanted(columns, columns.summed):
+        rows, columns = (_padded(graph, side, side.summed[-1], multiple) for side in (rows, columns))
+    rows = _padded(graph, rows, rows.free[-1], multiple) if free[0] else rows
+    return rows, _padded(graph, columns, columns.free[-1], multiple) if free[1] else columns
 
 
 def _by_library(graph: Graph, rows: Side, columns: Side, given: str, result: str, compute: str) -> Node:
@@ -78,7 +104,7 @@ def dot_general(w: Walker, eqn: JaxprEqn, lhs: Parts, rhs: Parts) -> Parts | Non
     order, given = wanted_order(w, eqn), types[0].name if types[0] == types[1] else ""
     (m, n), k = (side.count(side.free) for side in sides), sides[0].count(sides[0].summed)
     is_small = min(m, n) == 1 or k <= 3 or aval.size * k <= _SMALL or m * n * k <= _SMALL_EACH
-    is_int8 = given == "int8" and dtype == "i32" and math.gcd(m, n, k) % 4 == 0
+    is_int8 = given == "int8" and dtype == "i32"
     if is_small or max(m, n, k) > _LARGEST or not (dtype[0] == "f" or is_int8):
         return (narrow(w, sum_of_products(graph, sides, aval.shape, order), aval.dtype),)
 
@@ -91,5 +117,8 @@ def dot_general(w: Walker, eqn: JaxprEqn, lhs: Parts, rhs: Parts) -> Parts | Non
         compute = "tf32" if dtype == "f32" and _allows_tf32(eqn.params["precision"]) else compute
     last_axis = [axis for axis in order if aval.shape[axis] > 1][-1]
     rows, columns = sides[::-1] if last_axis in sides[0].places else sides
+    if is_int8 or (aval.size * k >= _WORTH_PADDING and (given in _HALVES or compute == "tf32")):
+        rows, columns = _for_tensor_cores(graph, rows, columns, is_int8)
     node = _by_library(graph, rows, columns, given, result, compute)
+    node = graph.view(node, aval.shape, Layout(ix.row_major(node.shape)))
     return (node if result in _HALVES else narrow(w, node, aval.dtype),)

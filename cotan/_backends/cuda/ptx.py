@@ -13,10 +13,17 @@ _TRIPLE = "nvptx64-nvidia-cuda"
 
 
 @functools.cache
-def _machine(gpu: Gpu) -> Any:
-    """With no version named, LLVM writes the oldest PTX that has this target, so that the most drivers accept it."""
+def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # These passes, which no CPU runs, take most of the time on a long kernel and gain nothing after `ptxas`.
+    llvm.set_option("cotan", "-opt-disable=slsr,nary-reassociate,load-store-vectorizer")
+
+
+@functools.cache
+def _machine(gpu: Gpu) -> Any:
+    """With no version named, LLVM writes the oldest PTX that has this target, so that the most drivers accept it."""
+    _initialise()
     return llvm.Target.from_triple(_TRIPLE).create_target_machine(cpu=f"sm_{gpu.capability}", opt=1)
 
 

@@ -61,6 +61,8 @@ def _widened(work: Work, width: int, threads: int) -> Kernel:
         room = min(results // threads, _LONGEST_BODY // (len(kernel.ops) + nest.cost), 16 // len(kernel.writes) * width)
         if axis != nest.fastest or width == 1:
             factor = power_below(min(_REGISTER_TILE, kernel.extents[axis] // 2, room, _MOST_LOADS // _loads(kernel)))
+            if any(write.guard is not None for write in work.kernel.writes):
+                factor = math.gcd(factor, kernel.extents[axis])  # a guard is for terms or for results, but not both
             kernel, results = unrolled(kernel, axis, factor), results // factor
     return kernel
 

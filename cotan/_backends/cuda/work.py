@@ -17,6 +17,7 @@ PROCESSORS = 132
 ENOUGH_BLOCKS = 4 * PROCESSORS
 LAUNCH_CYCLES = 4000  # what one more kernel costs, however small
 WARP, THREADS = 32, 256
+_GATHER = 12  # instructions that an index found at run time is worth
 _NEAR = 4  # the largest stride at which a warp still uses much of each cache line
 _LONGEST_CHAIN = 2048  # terms that one thread adds one after another, so that rounding errors stay small
 _TILE, _TILE_BYTES = 32, 32 << 10
@@ -45,6 +46,10 @@ def _summed_axes(kernel: Kernel, write: Write) -> tuple[int, ...]:
     return tuple(axis for axis in range(len(kernel.extents)) if not ix.axis_stride(write.position, axis))
 
 
+def _cost(op: Op) -> int:
+    return _GATHER if op.name == "clamp" else cost_of(op.name, op.attr)
+
+
 def _waste(kernel: Kernel, axis: int, masks: Sequence[int]) -> float:
     """Roughly the bytes that move for each point, if neighbouring threads differ along this axis."""
     total, points = 0.0, math.prod(kernel.extents)
@@ -70,7 +75,7 @@ def nest_of(kernel: Kernel) -> Nest:
     reused: tuple[int, ...] = ()
     if len(summed) and all(any(not mask >> axis & 1 for axis in kept) for mask in terms):
         reused = tuple(axis for axis in kept if any(not mask >> axis & 1 for mask in terms))[-2:]
-    points, cost = math.prod(kernel.extents), sum(cost_of(op.name, op.attr) for op in kernel.ops) + len(kernel.writes)
+    points, cost = math.prod(kernel.extents), sum(map(_cost, kernel.ops)) + len(kernel.writes)
     moved = sum(min(size, points) * elements.BYTES[dtype] for dtype, size in kernel.slots)
     cycles = points * (cost + 2) / 64 + moved / 32
     return Nest(kept, tuple(axis for axis in order if axis in summed), fastest, reused, cost, cycles)
