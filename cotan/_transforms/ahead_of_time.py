@@ -1,7 +1,7 @@
 """The stages of a jitted function, for those who want to look at one or compile before the first call."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from cotan._backends import dispatch, routing
