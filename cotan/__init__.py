@@ -47,8 +47,8 @@ __version_info__ = tuple(map(int, __version__.split(".")))
 
 _SUBMODULES = (
     "ad ad_checkpoint api_util checkpoint_policies core custom_batching custom_derivatives debug dlpack dtypes errors "
-    "example_libraries experimental export extend flatten_util image interpreters memory nn ops random ref scipy sharding "
-    "distributed profiler program stages test_util toolkit tree tree_util typing"
+    "example_libraries experimental export extend flatten_util image interpreters memory nn ops random ref scipy "
+    "sharding distributed profiler program stages test_util toolkit tree tree_util typing"
 ).split()
 # The names that load on first use, under the module that defines them.
 _LAZY = {

@@ -10,7 +10,13 @@ from cotan._core.tree import MAX_DEPTH, PyTreeDef, handler_for, tree_flatten
 T = TypeVar("T")
 StoredNode = tuple[str, Any, int] | None  # a kind, its data and the number of children; or a leaf
 
-_BUILT_IN = {"tuple": tuple, "list": list, "none": type(None), "dict": dict, "ordered_dict": collections.OrderedDict}
+_BUILT_IN: dict[str, type] = {
+    "tuple": tuple,
+    "list": list,
+    "none": type(None),
+    "dict": dict,
+    "ordered_dict": collections.OrderedDict,
+}
 _KINDS = {cls: kind for kind, cls in _BUILT_IN.items()}
 _KEY_TYPES = (str, int, bool, float, bytes)
 

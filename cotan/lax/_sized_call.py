@@ -31,7 +31,7 @@ def _remembered(jaxpr: ClosedJaxpr, make: Any, sizes: Sizes, *rest: Any) -> Clos
     return found
 
 
-def _bare(name: str, scope: SymbolicScope) -> SymbolicDim:
+def _bare(name: str, scope: SymbolicScope) -> Dim:
     """A variable, even if a constraint would rewrite it."""
     return SymbolicDim(((1, (name,)),), scope)
 

@@ -11,9 +11,9 @@ from cotan._core import dtypes, errors
 from cotan._core.array import Array, ArrayImpl, scalar, to_array
 from cotan._core.avals import ShapedArray
 from cotan._core.config import settings
+from cotan._core.device_array import DeviceArray
 from cotan._core.sizes import at_most, is_symbolic
 from cotan._core.source import with_user_line
-from cotan._core.device_array import DeviceArray
 from cotan._core.trace import Tracer, concrete_numpy, concrete_value
 from cotan._core.typing import Shape
 from cotan.lax._checks import raise_if

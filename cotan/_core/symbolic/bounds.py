@@ -27,7 +27,7 @@ _CACHED = 4096
 _HUGE = 2**80
 # At each point, a variable takes the entry that its name picks.
 _POINTS = [(1, 1, 1), (2, 3, 5), (64, 64, 64), (_HUGE, 1, 1), (1, _HUGE, 1), (1, 1, _HUGE), (_HUGE, _HUGE, _HUGE)]
-_ON_INTS = {"floordiv": operator.floordiv, "mod": operator.mod, "max": max, "min": min}
+_ON_INTS: dict[str, Any] = {"floordiv": operator.floordiv, "mod": operator.mod, "max": max, "min": min}
 
 
 def _interval_of(dim: Any) -> Interval:
@@ -119,7 +119,7 @@ class Prover:
             for atom in monomial:
                 low, high = _product((low, high), self._interval((atom,)))
         elif type(atom := monomial[0]) is str:
-            low, high = 1, math.inf  # type: ignore[assignment]
+            low, high = 1, math.inf
         else:
             low, high = _operation_interval(atom[0], _interval_of(atom[1]), _interval_of(atom[2]))
         known = self._ranges.get(monomial)
