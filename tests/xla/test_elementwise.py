@@ -14,7 +14,7 @@ SMALL_FLOATS = "float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3b11fnuz float8_
 SMALL_FLOATS += "float8_e5m2 float8_e5m2fnuz float8_e8m0fnu".split()
 FLOATS = ["bfloat16", "float16", "float32", "float64"]
 ALL = ["bool", *INTEGERS, *SMALL_FLOATS, *FLOATS, "complex64", "complex128"]
-QUICK = "bool int4 uint8 int32 uint64 float8_e4m3fn bfloat16 float32 float64 complex64".split()
+QUICK = "bool int4 int32 uint64 bfloat16 float32 complex64".split()
 EDGES = [0, -0.0, 0.3, -0.5, 1, -1, 1.5, 2.5, -3, 7, 49, -130, 300, 7e4, 3e9, -1e19, np.inf, -np.inf, np.nan]
 
 

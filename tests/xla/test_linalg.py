@@ -76,6 +76,7 @@ def test_matrices_wider_than_a_panel(function):
     check(function, sample((140, 150), "float64"), tol=1e-8)
 
 
+@pytest.mark.slow
 def test_singular_huge_and_broken_matrices():
     a = sample((4, 4))
     stack = np.stack([a[:, :1] * a[:1], 0 * a, -np.eye(4, dtype="float32"), np.where(a > 1, np.nan, a)])

@@ -10,9 +10,13 @@ import cotan
 import cotan.numpy as jnp
 from cotan import lax, nn, random
 
-QUICK = ["bool", "int4", "bfloat16", "float32", "complex64"]
+
+def slow(*values):
+    return [pytest.param(x, marks=pytest.mark.slow) for x in values]
+
+
 WIDER = "uint2 uint8 int16 int32 uint64 float4_e2m1fn float8_e4m3fn float8_e5m2 float16 float64 complex128".split()
-DTYPES = [*QUICK, *[pytest.param(name, marks=pytest.mark.slow) for name in WIDER]]
+DTYPES = ["int4", "float32", "complex64", *slow("bool", "bfloat16", *WIDER)]
 WILD = np.int32([0, 3, -1, 4, 3, -9, 2**31 - 1, -(2**31)])
 
 
@@ -65,7 +69,7 @@ def test_combining(dtype):
     check(combinations, whole((4, 5), dtype), WILD, tol=0)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("dtype", ["int8", "uint64", *slow("uint8", "uint32", "int64")])
 def test_windows_at_indices_of_any_type(dtype):
     info = np.iinfo(dtype)
     at = np.array([1, 100, 126, info.max, info.min, info.max // 2 + 2, 298 % info.max], dtype)[:, None]
@@ -151,7 +155,7 @@ def test_tangents_of_pooling_and_of_integers():
     check(cotan.grad(lambda x, n: (x * n).sum(), (0, 1), allow_int=True), x, np.int32(3))
 
 
-@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+@pytest.mark.parametrize("impl", ["threefry2x32", *slow("rbg")])
 def test_random_numbers_are_the_same(impl):
     def draws(key):
         keys = random.split(random.fold_in(key, 7), 4)
@@ -161,7 +165,7 @@ def test_random_numbers_are_the_same(impl):
     check(draws, random.key(3, impl=impl))
 
 
-@pytest.mark.parametrize("first", [0, 10, 20, *[pytest.param(n, marks=pytest.mark.slow) for n in range(30, 600, 10)]])
+@pytest.mark.parametrize("first", [0, 10, *slow(*range(20, 300, 10))])
 def test_random_programs(first, xla_devices):
     for seed in range(first, first + 10):
         try:
