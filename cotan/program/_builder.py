@@ -17,6 +17,7 @@ from cotan._core.primitive import Primitive, quietly
 from cotan._core.sharding import ambiguity_allowed
 from cotan._core.source import Source, user_source
 from cotan._core.trace import Tracer
+from cotan.lax._state import is_ref
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._naming import result_names
 from cotan.program._operations import Kind, Operation, kind_of
@@ -29,7 +30,7 @@ Body = Callable[["Builder", list[Value]], Any] | Program
 
 
 class Builder:
-    """A program under construction. Each operation is checked as it is added, and one that fails adds nothing."""
+    """A program under construction. Each operation is checked as it is added."""
 
     def __init__(self, name: str, *, parent: "Builder | None" = None) -> None:
         if not isinstance(name, str):
@@ -79,8 +80,8 @@ class Builder:
 
     def constant(self, data: Any, spec: Spec | Sequence[str] | None = None) -> Value:
         """Add a copy of `data`. `spec` is its type, or just the names of its axes."""
-        if isinstance(data, (Tracer, Value)):
-            message = f"A constant needs concrete elements, but got {data!r:.100}. Make it a parameter."
+        if isinstance(data, (Tracer, Value)) or is_ref(data):
+            message = f"A constant needs concrete elements, but got a {type(data).__name__}. Make it a parameter."
             raise ProgramError(ErrorKind.InvalidOperation, message)
         if isinstance(spec, Spec):
             array = _converted(data, spec)

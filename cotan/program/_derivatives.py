@@ -52,7 +52,7 @@ class Pullback:
 
 def _positions(program: Program, wrt: Which) -> tuple[int, ...]:
     floats = [position for position, spec in enumerate(program.input_specs) if spec.aval.kind == "f"]
-    listed = floats if wrt is None else wrt if isinstance(wrt, (list, tuple, range)) else [wrt]
+    listed: Any = floats if wrt is None else wrt if isinstance(wrt, (list, tuple, range)) else [wrt]
     positions = tuple(map(program.parameter_index, listed))
     for position in set(positions).difference(floats):
         op = program.parameters[position]

@@ -90,7 +90,7 @@ class Context:
             return None
         elements = np.asarray(chain.pop().value)
         for view in reversed(chain):
-            elements = view.primitive.reference(elements, **view.params)  # type: ignore[union-attr]
+            elements = view.primitive.reference(elements, **view.params)
         return elements
 
     def is_zero(self, position: int) -> bool:
@@ -146,7 +146,7 @@ def interpret(program: Program, semantics: Semantics | Sequence[Any]) -> Any:
     In a list, layers come before the semantics. A layer is a function of a `Context`, or a mapping from names and kinds
     to such functions. It defers to the next by calling `ctx.default()` or by returning None.
     """
-    *layers, base = semantics if isinstance(semantics, (list, tuple)) else [semantics]
+    *layers, base = semantics if isinstance(semantics, Sequence) else [semantics]
     return base.finish(_Stack(program, as_layers(layers), base.bind).outputs())
 
 
@@ -179,6 +179,7 @@ class _Rewriter(_Stack):
     def __init__(self, program: Program, layers: Sequence[Layer], bodies: dict[Any, Any] | None, fixed: bool) -> None:
         super().__init__(program, layers, self.copy)
         self.builder, self.changed = Builder(program.name), False
+        self.copied: Value | None = None  # the latest plain copy, which a handler may hand back and change nothing
         self.bodies, self.fixed = bodies, fixed  # the rewritten bodies, and whether parameters are out of reach
 
     def context(self, op: Operation, args: list[Any], rest: Callable[[list[Any]], Any]) -> Context:
@@ -195,8 +196,6 @@ class _Rewriter(_Stack):
     def accept(self, op: Operation, result: Any) -> Any:
         self.changed |= result is not self.copied
         return replacement(self.builder, result, op.result, f"The replacement of {op}")
-
-    copied: Any = None
 
     def copy(self, op: Operation, args: list[Any]) -> Value:
         params = {} if self.bodies is None else self.rewritten_params(op)

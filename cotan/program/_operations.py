@@ -11,7 +11,6 @@ import numpy as np
 from cotan._core import config
 from cotan._core.array import to_array
 from cotan._core.avals import same_type
-from cotan._core.jaxpr import JaxprEqn
 from cotan._core.primitive import Primitive
 from cotan._core.sizes import is_symbolic
 from cotan.lax._builtin import Builtin
@@ -89,11 +88,11 @@ class Operation:
     name: str
     operands: tuple[int, ...] = ()
     value: Any = None  # a constant's array
-    index: int | None = None  # which result a projection picks
-    eqn: JaxprEqn | None = None
+    index: Any = None  # which result a projection picks
+    eqn: Any = None  # the `JaxprEqn`, if there is a primitive
 
     @property
-    def primitive(self) -> Primitive | None:
+    def primitive(self) -> Any:
         """The Cotan primitive, unless this is a parameter, a constant or a projection."""
         return None if self.eqn is None else self.eqn.primitive
 
@@ -126,7 +125,6 @@ class Operation:
 
     def with_params(self, changes: Mapping[str, Any]) -> "Operation":
         """The same operation with some of its primitive's parameters replaced."""
-        assert self.eqn is not None
         return dataclasses.replace(self, eqn=self.eqn.replace(params={**self.eqn.params, **changes}))
 
     def __repr__(self) -> str:

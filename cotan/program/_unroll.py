@@ -6,6 +6,7 @@ from typing import Any
 from cotan import lax
 from cotan._core.jaxpr import Jaxpr, jaxprs_in_params
 from cotan._core.lists import split_list
+from cotan.lax._creation import zeros
 from cotan.program._builder import conformed
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._interpret import Context, rewrite
@@ -31,7 +32,7 @@ def _steps(ctx: Context) -> list[Any]:
     params, builder = ctx.op.params, ctx.builder
     consts, carry, xs = split_list(ctx.args, params["num_consts"], params["num_carry"])
     if params["length"] == 0:
-        results = carry + [builder.full(spec, 0) for spec in ctx.op.result[len(carry) :]]
+        results = carry + [builder.call(functools.partial(zeros, spec.aval)) for spec in ctx.op.result[len(carry) :]]
     else:
         body, rows = unroll(body_program(params["jaxpr"])), {}
         for step in range(params["length"])[:: -1 if params["reverse"] else 1]:

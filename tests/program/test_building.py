@@ -234,6 +234,9 @@ def test_wide_types_need_no_option():
     assert float(cp.loads(cp.dumps(program.grad()))(data)[0].__array__()[0]) == pytest.approx(np.exp(1e-12), abs=1e-15)
 
 
-def test_a_program_cannot_close_over_a_tracer():
+def test_a_program_cannot_close_over_a_tracer_or_a_ref():
     with pytest.raises(ProgramError, match="Make it a parameter"):
         cotan.jit(lambda w: cp.from_function(lambda x: x * w, SPECS["x"]))(X)
+    cell = cotan.new_ref(X)
+    with pytest.raises(ProgramError, match="Make it a parameter"):
+        cp.from_function(lambda: cell[...])

@@ -213,6 +213,10 @@ def integer(number):
     return u32(3) + struct.pack("<q", number)
 
 
+def symbolic(name, size, *constraints):
+    return parameter(name, extent=-(2**63)) + text(size) + u32(len(constraints)) + b"".join(map(text, constraints))
+
+
 def nested_scans(depth):
     body = graph(parameter())
     for _ in range(depth):
@@ -266,6 +270,8 @@ BAD = {
         file(u32(1) + parameter(extent=2**50)[9:]),
         file(u32(1) + parameter(dtype=0)[9:] + b"\0\1\2"),
         file(parameter(extent=2**40), full("unstack", axis=integer(0))),
+        file(symbolic("x", "(a+b+c+d+e+f+g+h)^64")),
+        file(symbolic("x", "n"), symbolic("y", "n", "n >= 1000")),
     ],
     "InvalidDimension": [file(parameter(extent=-2)), file(parameter(), scan(graph(parameter()), -1))],
     "SizeOverflow": [file(parameter(extent=2**62))],

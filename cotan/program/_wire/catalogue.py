@@ -44,7 +44,7 @@ def _integer(least: int, most: int = MAX_BYTES) -> Test:
     return lambda x: type(x) is int and least <= x <= most
 
 
-def _record(kind: type) -> Test:
+def _record(kind: Any) -> Test:
     return lambda x: type(x) is kind and all(map(_axes, x))
 
 
@@ -188,7 +188,7 @@ TABLE = {
     },
     "lax._search": {"searchsorted": "right:flag"},
     "lax._dot": {
-        "dot_general": "dimension_numbers:dot precision:precision? preferred_element_type:dtype? "
+        "dot_general": "dimension_numbers:dot [precision:precision?] preferred_element_type:dtype? "
         "[out_sharding:sharding?]"
     },
     "lax._convolution": {

@@ -145,7 +145,7 @@ class _Reader(ValueSource):
 
 def _check_collective(name: str, params: dict[str, Any]) -> None:
     """What a collective says about its mapped axes must be true of those in scope, which its shape rule cannot see."""
-    axes, sizes = params.get("axis_name", params.get("axes")), dict(state.axes)
+    axes, sizes = params.get("axis_name", params.get("axes", ())), dict(state.axes)
     if not all(axis in sizes for axis in axes):
         return  # it cannot run until a `vmap` or a `shard_map` gives it the axis
     total = math.prod(sizes[axis] for axis in axes)

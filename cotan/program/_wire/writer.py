@@ -100,8 +100,9 @@ def _is_listed(op: Operation) -> bool:
     return op.primitive is None or catalogue.primitive_named(op.primitive.name) is op.primitive
 
 
-def _at_line(op: Operation) -> str:
-    return f"\nAt {op.eqn.source_info}." if op.eqn is not None and op.eqn.source_info else ""
+def _is_innermost(op: Operation) -> bool:
+    """Whether the operation has a line of the user's to blame, and no body with a better one."""
+    return op.eqn is not None and op.eqn.source_info is not None and not any(jaxprs_in_params(op.eqn.params))
 
 
 def _reaches_out(jaxpr: Jaxpr) -> bool:
@@ -171,8 +172,8 @@ class _GraphSink(ValueSink):
                 self._equation(op)
         except WireError as error:
             if not self.writer.lenient:
-                if error.kind is WireKind.NotStorable and _at_line(op) and not hasattr(error, "operation"):
-                    error.args, error.operation = (error.args[0].partition("\nAt ")[0] + _at_line(op),), op
+                if error.kind is WireKind.NotStorable and _is_innermost(op):
+                    error.args = (error.args[0].partition("\nAt ")[0] + f"\nAt {op.eqn.source_info}.",)
                 raise
             del self.chunks[start:]
             self.string(repr((op, _token(op.primitive), _token(op.value), _token(list(op.params.items())))))
@@ -216,7 +217,7 @@ class _GraphSink(ValueSink):
 
     def _fits(self, op: Operation, params: dict[str, Any], specs: list[Spec]) -> bool:
         layout, ranks = layouts.LAYOUTS[op.kind], [len(spec.shape) for spec in specs]
-        if layout.operands not in (None, len(specs)):
+        if layout.operands not in (None, len(specs)) or not layout.fields.keys() <= params.keys():
             return False
         rest = {key: x for key, x in params.items() if key not in layout.fields}
         if rest != layouts.implied(op.kind, op.name, params, ranks):
