@@ -10,6 +10,22 @@ from cotan._compiler.kernel import Kernel, cost_of
 from cotan._compiler.steps import Buffer, Step
 
 
+class _Variables(dict[str, int]):
+    """The values of the user's symbolic variables, and so of those that the compiler derived."""
+
+    def __missing__(self, name: str) -> int:
+        operation, *operands = sizes.DERIVED[name]
+        self[name] = (max if operation == "max" else min)(map(self.evaluate, operands))
+        return self[name]
+
+    def evaluate(self, size: Any) -> Any:
+        if type(size) is not sizes.Size:
+            return size
+        from cotan._core.symbolic import evaluate
+
+        return evaluate(size.dim, self)
+
+
 class Work(NamedTuple):
     """If not `exact`, it counts one pass of a `while` loop, a branch's longest arm, and no library's arithmetic."""
 
@@ -19,11 +35,8 @@ class Work(NamedTuple):
 
     def at(self, values: Mapping[str, int]) -> "Work":
         """The work for one value of each symbolic variable."""
-        if sizes.are_known(*self):
-            return self
-        from cotan._core.symbolic import evaluate
-
-        return Work(*(evaluate(getattr(x, "dim", x), values) for x in self[:2]), self.exact)
+        known = _Variables(values)
+        return Work(known.evaluate(self.operations), known.evaluate(self.nbytes), self.exact)
 
 
 def operations_per_point(kernel: Kernel) -> int:
