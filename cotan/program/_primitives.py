@@ -20,6 +20,9 @@ class Label(Builtin):
     def expand(self, x: Any, *, name: str) -> Any:
         return x
 
+    def transpose(self, cotangent: Any, x: Any, *, name: str) -> list[Any]:
+        return [cotangent]
+
 
 label_p = Label("label")
 

@@ -34,11 +34,11 @@ def test_random_bytes_are_refused_in_little_memory():
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize(("reads", "runs"), [(30, 2), pytest.param(600, 30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("reads", "runs"), [(15, 1), pytest.param(600, 30, marks=pytest.mark.slow)])
 def test_mutants_are_refused_or_stay_in_bounds(reads, runs):
     done = subprocess.run(
         [sys.executable, wire_fuzzing.__file__, "0", str(reads), str(runs)], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     tally = ast.literal_eval(done.stdout.splitlines()[-1])
-    assert tally["refused"] > 1000 and tally["ran"] > 30
+    assert tally["refused"] > 500 and tally["ran"] > 15

@@ -111,6 +111,16 @@ def test_pullback():
     assert "sin" not in {op.name for op in cp.pullback(lin).program.operations}
 
 
+def test_named_outputs_keep_their_names():
+    program, (table, ids) = classifier(), CLASSIFIER_INPUTS
+    assert program.jvp().output_names == ("loss", "counts", "d_loss", "d_counts")
+    step = program.pick("loss").value_and_grad("table")
+    assert step.output_names == ("loss", None)
+    assert_all_close(step(table, ids), cotan.value_and_grad(lambda x: program(x, ids)[0])(table))
+    pulled = program.linearize().pullback().program(table, ids, d_loss=1.0, d_counts=np.zeros(5))
+    assert_all_close(pulled, step(table, ids)[1:])
+
+
 def test_what_cannot_be_differentiated(loss):
     assert kind_of(loss.grad, "ids") == kind_of(loss.jvp, [1]) == "NonDifferentiableParameter"
     assert kind_of(loss.grad, "nobody") == kind_of(classifier().grad, 0) == "InvalidOperation"

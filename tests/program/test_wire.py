@@ -204,9 +204,10 @@ def scan(body, length=2):
     return u32(17) + struct.pack("<q", length) + u32(1, 0) + body
 
 
-def full(name, /, operands=(0,), names=u32(1, 1) + text("n"), **params):
+def full(name, /, **params):
+    """Code 19, on operation 0, with one result whose axis is `n`."""
     entries = b"".join(text(key) + value for key, value in params.items())
-    return u32(19) + text(name) + u32(len(operands), *operands) + u32(len(params)) + entries + names
+    return u32(19) + text(name) + u32(1, 0, len(params)) + entries + u32(1, 1) + text("n")
 
 
 def integer(number):

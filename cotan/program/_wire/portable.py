@@ -114,7 +114,7 @@ def _normal(x: Any) -> Any:
     if type(x) in (tuple, list):
         return tuple(map(_normal, x))
     if type(x) is lax.DotAlgorithm:
-        return x._make([*map(np.dtype, x[:3]), *x[3:]])
+        return lax.DotAlgorithm(np.dtype(x[0]), np.dtype(x[1]), np.dtype(x[2]), *x[3:])
     return x.item() if isinstance(x, np.generic) else x
 
 
