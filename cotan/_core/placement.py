@@ -1,5 +1,6 @@
 """Moving arrays to and from devices, waiting for them, and the attributes that say where they are."""
 
+import contextlib
 import enum
 import gc
 from typing import Any, NamedTuple
@@ -39,8 +40,12 @@ def live_arrays(platform: str | None = None) -> list[ArrayImpl]:
     """Every array that exists and has not been deleted. It searches the whole heap, so it is for debugging."""
     wanted = devices(platform)[0].platform
     classes = (ArrayImpl, *ArrayImpl.__subclasses__())  # each instance refers to its class
-    arrays = [x for x in gc.get_referrers(*classes) if type(x) in classes and not x.is_deleted()]
-    return [x for x in arrays if next(iter(x.devices())).platform == wanted]
+    arrays = []
+    for x in gc.get_referrers(*classes):
+        with contextlib.suppress(AttributeError):  # another thread is still making it
+            if type(x) in classes and not x.is_deleted() and next(iter(x.devices())).platform == wanted:
+                arrays.append(x)
+    return arrays
 
 
 def block_until_ready(x: PyTree) -> PyTree:

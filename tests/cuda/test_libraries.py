@@ -97,6 +97,20 @@ def test_convolutions_and_their_gradients(lhs, rhs, strides, padding, options):
     check(with_gradients(convolve), normal(*lhs), normal(*rhs), uses=uses)
 
 
+@pytest.mark.parametrize("seed", [*range(6), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 100)]])
+def test_random_convolutions(seed):
+    rng = np.random.default_rng(seed)
+    rank, groups, by_batch = int(rng.integers(1, 3)), int(rng.integers(1, 3)), rng.random() < 0.3
+    image, kernel, strides, spacing, spread = (rng.integers(1, top, rank).tolist() for top in (8, 4, 3, 3, 3))
+    options = {"batch_group_count" if by_batch else "feature_group_count": groups, "precision": "highest"}
+    padding = [(low, max(high, -low)) for low, high in rng.integers(-1, 5, (rank, 2)).tolist()]
+
+    def convolve(x, w):
+        return lax.conv_general_dilated(x, w, strides, padding, spacing, spread, **options)
+
+    check(with_gradients(convolve), normal(4, 3 if by_batch else 3 * groups, *image), normal(2 * groups, 3, *kernel))
+
+
 @only_simulated
 def test_a_convolution_that_cudnn_refuses_is_generated():
     x, w = normal(1, 2, 6), normal(3, 2, 2)

@@ -7,6 +7,7 @@ import pickle
 
 import numpy as np
 import pytest
+import random_programs
 import simulated_gpu
 from numpy.testing import assert_allclose, assert_array_equal
 from simulated_gpu import only_simulated
@@ -208,6 +209,12 @@ def test_indexing_by_an_array_does_not_wait_for_the_gpu(calls):
     picked = jnp.asarray(X).at[jnp.array([0, -1])].add(1)[jnp.array([-1, 9]), jnp.arange(2)]
     assert not calls["cuMemcpyDtoHAsync"]
     assert_array_equal(picked, X[3, :2] + 1)
+
+
+@pytest.mark.parametrize("seed", [*range(8), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 200)]])
+def test_random_programs(gpu, seed):
+    with jax.default_matmul_precision("highest"):
+        random_programs.check(seed)
 
 
 def collatz(n):
