@@ -71,6 +71,13 @@ def moved(x: ArrayImpl, device: Device, sharding: Any) -> ArrayImpl:
     return DeviceArray(aval, buffer, device, sharding)
 
 
+def beside(x: Any, model: Any) -> Any:
+    """A new array `x`, committed to the device of `model` if that is committed to one."""
+    if not {type(x), type(model)} <= {ArrayImpl, DeviceArray} or getattr(model, "_sharding", None) is None:
+        return x
+    return moved(x, model._sharding._device, model._sharding)
+
+
 def choose_device(args: Iterable[Any]) -> tuple[Device, Any]:
     """Where a computation on these arguments runs, and the sharding that commits its results there, if any.
 

@@ -9,6 +9,7 @@ from cotan import lax  # for the modules that import this one
 from cotan._core import dtypes, hooks
 from cotan._core.array import Array, ArrayImpl, scalar, typeof
 from cotan._core.avals import ShapedArray, canonicalize_shape
+from cotan._core.device_array import beside
 from cotan._core.sharding import with_out_sharding
 from cotan._core.sizes import is_symbolic
 from cotan._core.source import with_user_line
@@ -114,6 +115,7 @@ def full_like(
         result = filled(shape, fill_value, x.aval.dtype, x.aval.weak_type)
     else:
         return filled(shape, fill_value, *dtypes.dtype_and_weak(x))
+    result = beside(result, x) if hooks.accelerators else result
     return hooks.placed_like(result, x) if hooks.meshes_exist and isinstance(x, Array) else result
 
 

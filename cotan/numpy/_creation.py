@@ -7,6 +7,7 @@ import numpy as np
 from cotan._core import dtypes, hooks
 from cotan._core.array import Array, typeof
 from cotan._core.avals import canonicalize_shape
+from cotan._core.device_array import beside
 from cotan._core.sharding import with_out_sharding
 from cotan._core.sizes import as_size
 from cotan._core.source import with_user_line
@@ -79,6 +80,8 @@ def _like(name: str, a: Any, value: Any, dtype: DTypeLike, shape: Any, device: A
     else:
         dtype, weak = (a.dtype, a.weak_type) if isinstance(a, Array) else dtypes.dtype_and_weak(a)
         result = filled(shape, value, dtype, weak and not typeof(value).shape)
+    if hooks.accelerators and device is None:
+        result = beside(result, a)
     if hooks.meshes_exist and device is None and isinstance(a, Array):
         result = hooks.placed_like(result, a)
     return placed(result, device)

@@ -194,7 +194,9 @@ FACTORISATIONS = {
 
 
 @pytest.mark.parametrize("routine", FACTORISATIONS)
-@pytest.mark.parametrize("dtype", ["float32", *[pytest.param(x, marks=pytest.mark.slow) for x in ("float64", "complex64")], "complex128"])
+@pytest.mark.parametrize(
+    "dtype", ["float32", *[pytest.param(x, marks=pytest.mark.slow) for x in ("float64", "complex64", "complex128")]]
+)
 def test_factorisations(routine, dtype):
     with jax.default_matmul_precision("highest"):
         check(FACTORISATIONS[routine], normal(10, 14, dtype=dtype), uses=routine, tolerance=2e-4)
@@ -224,7 +226,10 @@ BLOCKS = np.arange(2 * 2 * 4, dtype="f4").reshape(2, 2, 4) - 3  # the block of d
         (lambda x: lax.pmax(jnp.sqrt(x), "j"), lambda b: np.where(b < 0, np.nan, abs(b) ** 0.5).max(1, keepdims=True)),
         (lambda x: lax.all_gather(x, "j")[0], lambda b: b[:, :1]),
         (lambda x: jnp.tile(lax.psum_scatter(x, "j", tiled=True), 2), lambda b: np.tile(b.sum(1).reshape(2, 2, 2), 2)),
-        (lambda x: lax.all_to_all(x, "j", 0, 0, tiled=True), lambda b: b.reshape(2, 2, 2, 2).swapaxes(1, 2).reshape(2, 2, 4)),
+        (
+            lambda x: lax.all_to_all(x, "j", 0, 0, tiled=True),
+            lambda b: b.reshape(2, 2, 2, 2).swapaxes(1, 2).reshape(2, 2, 4),
+        ),
         (lambda x: lax.ppermute(x, "i", [(0, 1)]), lambda b: np.stack([0 * b[0], b[0]])),
         (
             lambda x: lax.while_loop(lambda x: lax.psum(x.sum(), ("i", "j")) < 200, lambda x: 2 * x, x),
@@ -238,7 +243,9 @@ def test_collectives(collective, expected):
         function = jax.jit(jax.shard_map(collective, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))
         for _ in range(2):
             found = function(BLOCKS.ravel())
-            assert_allclose(np.reshape(np.asarray(found), (2, 2, 4)), np.broadcast_to(expected(BLOCKS), (2, 2, 4)), 1e-6)
+            assert_allclose(
+                np.reshape(np.asarray(found), (2, 2, 4)), np.broadcast_to(expected(BLOCKS), (2, 2, 4)), 1e-6
+            )
         assert [shard.data.device for shard in found.addressable_shards] == gpus
 
 

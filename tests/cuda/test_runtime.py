@@ -3,7 +3,11 @@
 import concurrent.futures
 import copy
 import gc
+import os
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,6 +84,8 @@ def test_elements_come_back_as_they_went(gpu, dtype, shape):
         lambda x: x[1:, ::2].T,
         lambda x: x.at[0, 1].set(5),
         lambda x: list(x)[2],
+        jnp.zeros_like,
+        lambda x: lax.full_like(x, 2),
         lambda x: jnp.array([x[0], x[1]]),
         jax.jit(lambda x: x.sum(0)),
         jax.grad(lambda x: jnp.tanh(x).sum()),
@@ -268,7 +274,9 @@ def test_the_pool_grows_on_demand_and_counts_what_is_in_use(gpu):
     assert any(y is x for y in jax.live_arrays("gpu"))
     x.delete()
     after = gpu.memory_stats()
-    assert after["bytes_in_use"] == before["bytes_in_use"] and after["pool_bytes"] >= after["peak_bytes_in_use"] >= 1 << 20
+    assert (
+        after["bytes_in_use"] == before["bytes_in_use"] and after["pool_bytes"] >= after["peak_bytes_in_use"] >= 1 << 20
+    )
 
 
 def test_a_dropped_function_gives_back_its_constants(gpu):
@@ -282,7 +290,9 @@ def test_a_dropped_function_gives_back_its_constants(gpu):
 
 def test_running_out_of_memory_says_what_to_do_and_can_be_recovered_from(gpu):
     x = jnp.asarray(X)
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)RESOURCE_EXHAUSTED.*1024.00 GiB.*smaller batch.*test_runtime"):
+    with pytest.raises(
+        jax.errors.JaxRuntimeError, match=r"(?s)RESOURCE_EXHAUSTED.*1024.00 GiB.*smaller batch.*test_runtime"
+    ):
         jnp.ones((1 << 19, 1 << 19))
     assert_array_equal(x + 1, X + 1)
 
@@ -322,6 +332,26 @@ def test_an_unusable_gpu_is_an_error_and_nothing_runs_on_the_cpu(hardware, messa
         for _ in range(2):
             with pytest.raises(RuntimeError, match=f"(?s){message}.*JAX_PLATFORMS=cpu"):
                 jnp.ones(3)
+
+
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has a driver")
+@pytest.mark.parametrize(
+    ("before", "message"),
+    [("", "no NVIDIA driver was found. Install"), ("sys.modules['cuda'] = None;", "pip install 'cotan[cuda]'")],
+)
+def test_asking_for_a_gpu_that_is_absent_says_what_to_install(before, message):
+    pytest.importorskip("cuda.bindings")
+    script = f"import sys, cotan; {before} cotan.devices('gpu')"
+    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()[-1]
+    assert error.startswith("RuntimeError: Unknown backend gpu") and message in error and "JAX_PLATFORMS=cpu" in error
+
+
+@only_simulated
+@pytest.mark.slow
+def test_the_benchmark_runs():
+    command = [sys.executable, Path(__file__).parents[2] / "bench/gpu.py", "--simulated"]
+    done = subprocess.run([*command, "softmax", "matmul_tf32", "gpt2_small_step"], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("target") == 4, done.stdout + done.stderr
 
 
 @only_simulated

@@ -304,6 +304,7 @@ def cuMemPoolCreate(pool, pointer):
     assert properties.location.type == cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     context = machine.contexts[properties.location.id]
     context.pools.append(SimpleNamespace(context=context, used={}, spare={}, threshold=0, held=0, peak=0))
+    context.pools[-1].readers = {context.ordinal}
     store(pool, new("pool", context.pools[-1]))
 
 
@@ -311,6 +312,19 @@ def cuMemPoolCreate(pool, pointer):
 def cuMemPoolSetAttribute(pool, attribute, value):
     assert attribute == cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
     get("pool", pool).threshold = c_uint64.from_address(value).value
+
+
+@exported("pii")
+def cuDeviceCanAccessPeer(result, device, peer):
+    store(result, device != peer, c_int)
+
+
+@exported("ppz")
+def cuMemPoolSetAccess(pool, pointer, count):
+    access = cu.CUmemAccessDesc(_ptr=pointer)
+    assert count == 1 and access.flags == cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    assert access.location.type == cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    get("pool", pool).readers.add(access.location.id)
 
 
 def _held(pool):
@@ -383,6 +397,11 @@ def cuMemcpyHtoDAsync(target, source, nbytes, stream):
 @exported("pzzp")
 def cuMemcpyDtoHAsync(target, source, nbytes, stream):
     _copy(stream, (None, target), (current(), source), nbytes, False)
+
+
+@exported("zzzp")
+def cuMemcpyDtoDAsync(target, source, nbytes, stream):
+    _copy(stream, (current(), target), (current(), source), nbytes, True)
 
 
 @exported("zpzpzp")

@@ -31,7 +31,9 @@ def load(name):
     functions = {}
     for function, prototype in (library.prototypes | {"cublasGemmEx": "piiiiippiipiippiiii"}).items():
         kind = ctypes.CFUNCTYPE(c_int, *[binding.C_TYPES[letter] for letter in prototype])
-        functions[function] = kind(driver.guarded(function, globals().get(function) or _typed(function), _INTERNAL_ERROR))
+        functions[function] = kind(
+            driver.guarded(function, globals().get(function) or _typed(function), _INTERNAL_ERROR)
+        )
     return SimpleNamespace(**functions)
 
 
@@ -70,7 +72,10 @@ _ATTRIBUTE_TYPES = {
     "preference": {Lt.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: c_uint64} | dict.fromkeys((3, 5, 6, 7, 8), c_uint32),
 }
 # The manual's table: the sums, the scale, the operands and the result.
-_PRODUCTS = {(Lt.CUBLAS_COMPUTE_32I, "int32", "int8", "int32"), (Lt.CUBLAS_COMPUTE_64F, "float64", "float64", "float64")}
+_PRODUCTS = {
+    (Lt.CUBLAS_COMPUTE_32I, "int32", "int8", "int32"),
+    (Lt.CUBLAS_COMPUTE_64F, "float64", "float64", "float64"),
+}
 _PRODUCTS |= {(Lt.CUBLAS_COMPUTE_32F_FAST_TF32, "float32", "float32", "float32")}
 _PRODUCTS |= {
     (Lt.CUBLAS_COMPUTE_32F, "float32", x, out) for x in ("float16", "bfloat16", "float32") for out in (x, "float32")
@@ -135,7 +140,9 @@ def cublasLtMatmul(handle, product, alpha, a, a_layout, b, b_layout, beta, c, c_
     context, problem = _handle("cublasLt", handle).context, get("product", product)
     *chosen_for, alignments = get("algorithm", c_uint64.from_address(algorithm).value)
     assert chosen_for == [product, [a_layout, b_layout, c_layout, d_layout]] and nbytes >= _WORKSPACE
-    alpha, beta = (np.frombuffer(ctypes.string_at(x, np.dtype(problem.scale).itemsize), problem.scale)[0] for x in (alpha, beta))
+    alpha, beta = (
+        np.frombuffer(ctypes.string_at(x, np.dtype(problem.scale).itemsize), problem.scale)[0] for x in (alpha, beta)
+    )
     layouts = [get("layout", x) for x in chosen_for[1]]
     driver.machine.calls[Lt(problem.compute).name] += 1
 
@@ -253,11 +260,17 @@ def cublasGemmEx(handle, flip_a, flip_b, m, n, k, alpha, a, kind, lda, b, b_kind
 
 
 def _typed(function):
-    library, letter, routine, suffix = re.fullmatch("(cusolver|cublas|cusparse)(?:Dn)?([SDCZ])([a-z2]+)(.*)", function).groups()
+    library, letter, routine, suffix = re.fullmatch(
+        "(cusolver|cublas|cusparse)(?:Dn)?([SDCZ])([a-z2]+)(.*)", function
+    ).groups()
     dtype = np.dtype({"S": "f4", "D": "f8", "C": "c8", "Z": "c16"}[letter])
     if suffix.startswith("_bufferSize"):
         return lambda *args: store(args[-1], *((_WORKSPACE, c_size_t) if library == "cusparse" else (_LENGTH, c_int)))
-    return functools.partial(_gtsv2, dtype) if routine == "gtsv2" else functools.partial(_lapack, library, dtype, letter + routine)
+    return (
+        functools.partial(_gtsv2, dtype)
+        if routine == "gtsv2"
+        else functools.partial(_lapack, library, dtype, letter + routine)
+    )
 
 
 def _lapack(library, dtype, name, handle, *args):
@@ -344,6 +357,7 @@ def ncclCommInitAll(result, count, ordinals):
     assert len(set(ordinals)) == count
     for rank, ordinal in enumerate(ordinals):
         context, taken = driver.machine.contexts[ordinal], collections.Counter()
+        assert all(pool.readers >= set(ordinals) for pool in context.pools), "peers use each other's buffers directly"
         member = SimpleNamespace(context=context, rank=rank, size=count, mail=mail, taken=taken)
         store(result + 8 * rank, new("communicator", member))
 

@@ -100,7 +100,7 @@ class Card:
 
     def __init__(self, ordinal: int, capability: int) -> None:
         preallocate, fraction, keeps = _memory_settings()
-        device = check(cu.cuDeviceGet(ordinal))
+        self._device = device = check(cu.cuDeviceGet(ordinal))
         self.ordinal, self.capability = ordinal, capability
         self.context = check(cu.cuDevicePrimaryCtxRetain(device))
         self.current, self.lock = _Current(self.context), threading.Lock()
@@ -113,6 +113,7 @@ class Card:
         self._arena: Buffer | None = None
         self._in_use = self._peak = self._largest = self._count = 0
         self._limit = int(check(cu.cuDeviceTotalMem(device)) * (fraction or 1))
+        self._reserved = self._limit if preallocate else 0
         with self.current:
             streams = [check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)) for _ in range(4)]
             self.stream, self.capture_stream, self._upload_stream, self._download_stream = streams
@@ -131,6 +132,14 @@ class Card:
             threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
             check(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(2**64 - 1)))
         return pool
+
+    def share_with(self, peer: "Card") -> None:
+        """Let another GPU's kernels reach this pool, if the hardware allows. NCCL takes that for granted."""
+        if peer is not self and check(cu.cuDeviceCanAccessPeer(peer._device, self._device)):
+            access = cu.CUmemAccessDesc()
+            access.location.type, access.location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, peer.ordinal
+            access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+            check(cu.cuMemPoolSetAccess(self._pool, [access], 1))
 
     def __enter__(self) -> None:
         self.lock.acquire()
@@ -185,7 +194,7 @@ class Card:
                 check(cu.cuStreamSynchronize(self.stream))
                 self._tidy()
                 check(cu.cuStreamSynchronize(self.stream))
-                check(cu.cuMemPoolTrimTo(self._pool, 0))
+                check(cu.cuMemPoolTrimTo(self._pool, self._reserved))
         raise JaxRuntimeError(
             with_user_line(
                 f"RESOURCE_EXHAUSTED: Out of memory while trying to allocate {_readable(nbytes)} on cuda:{self.ordinal}. "
@@ -241,9 +250,10 @@ class Card:
     def copy(self, source: Buffer, nbytes: int) -> Buffer:
         """A copy of a buffer on this GPU or another."""
         buffer = self.allocate(nbytes)
-        if source.card is not self:
+        if nbytes and source.card is self:
+            check(cu.cuMemcpyDtoDAsync(buffer.address, source.address, nbytes, self.stream))
+        elif nbytes:
             check(cu.cuStreamWaitEvent(self.stream, source.ready.handle, 0))
-        if nbytes:
             ends = buffer.address, self.context, source.address, source.card.context
             check(cu.cuMemcpyPeerAsync(*ends, nbytes, self.stream))
         buffer.ready = Event(self, self.stream)

@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -105,6 +106,8 @@ class Member:
     def _communicator(self, group: tuple[int, ...]) -> int:
         ordinals = tuple(self.cards[position].ordinal for position in group)
         if ordinals not in self.communicators:
+            for position, peer in itertools.permutations(group, 2):
+                self.cards[position].share_with(self.cards[peer])
             made = (ctypes.c_void_p * len(group))()
             library.ncclCommInitAll(made, len(group), (ctypes.c_int * len(group))(*ordinals))
             self.communicators[ordinals] = list(made)
@@ -113,7 +116,10 @@ class Member:
     def prepare(self, kind: str, groups: Groups, count: int, datatype: int, pairs: Sequence[tuple[int, int]]) -> Call:
         group = next(group for group in groups if self.position in group)
         communicator, rank = self._communicator(group), group.index(self.position)
-        receivers, senders = [to for source, to in pairs if source == rank], [source for source, to in pairs if to == rank]
+        receivers, senders = (
+            [to for source, to in pairs if source == rank],
+            [source for source, to in pairs if to == rank],
+        )
 
         def run(pointers: list[int], workspace: int, stream: int) -> None:
             if kind in ("all-reduce", "reduce-scatter"):
