@@ -70,7 +70,7 @@ def write(key: str, details: dict[str, Any], objects: list[bytes]) -> None:
     content = b"".join([json.dumps([details, list(map(len, objects))]).encode(), b"\n", *objects])
     partial = os.path.join(place, f"{key}.{os.getpid()}.{threading.get_ident()}{_SUFFIX}")
     limit = settings.jax_compilation_cache_max_size
-    with contextlib.suppress(OSError):
+    try:
         os.makedirs(place, mode=0o700, exist_ok=True)
         with open(partial, "wb") as file:
             file.write(_checksum(key, content) + content)
@@ -78,6 +78,9 @@ def write(key: str, details: dict[str, Any], objects: list[bytes]) -> None:
         # Adding up a large folder is slow, so it is done at random, about once for each 50th of the limit written.
         if limit > 0 and int(key[:8], 16) / 16**8 < 50 * len(content) / limit:
             _trim(place, limit)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.remove(partial)  # a full disk is not left fuller
 
 
 def _trim(place: str, limit: int) -> None:

@@ -22,6 +22,7 @@ from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.trace import Tracer, eval_trace, set_current_trace
 
 _LONG = 4e7  # cycles, about 15 ms, from which waking another thread costs only a few percent
+_ENDLESS = 3e10  # cycles from which a call stays on the caller's thread, where Ctrl-C can stop it
 
 
 def lower(jaxpr: ClosedJaxpr, donated: Sequence[int] = (), kind: Callable[..., Lowering] = Lowering) -> Lowering:
@@ -64,7 +65,7 @@ def executable_for(jaxpr: ClosedJaxpr, donated: tuple[int, ...] = (), name: str 
 def runs_behind(executable: Executable) -> bool:
     """Whether a call returns before it has finished. One that calls Python, or may never end, does not."""
     details = executable.details
-    return details.span >= _LONG and details.bounded and not executable.callbacks.entries
+    return _LONG <= details.span < _ENDLESS and details.bounded and not executable.callbacks.entries
 
 
 def checked_array(x: Any, aval: Any) -> ArrayImpl:

@@ -81,6 +81,14 @@ def fits_int32(size: Any) -> bool:
     return isinstance(size, SymbolicSize) or size < 2**31
 
 
+def check_positions(name: str, size: Any, dtype: Any) -> None:
+    """Refuse to give positions along an axis as int32 if they would wrap round."""
+    if dtype == dtypes.int32 and not fits_int32(size - 1):
+        raise OverflowError(
+            with_user_line(f"{name}: positions among {size} elements do not fit in int32. Turn on jax_enable_x64.")
+        )
+
+
 def max_dim(d1: Any, d2: Any) -> Any:
     """The larger of two sizes, which may be symbolic."""
     if isinstance(d1, SymbolicSize):

@@ -13,7 +13,7 @@ from cotan._core.avals import ShapedArray
 from cotan._core.contexts import allow_f16_reductions
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.sharding import with_out_sharding
-from cotan._core.sizes import fits_int32, is_symbolic
+from cotan._core.sizes import check_positions, fits_int32, is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.staging import DebugInfo, trace_to_jaxpr
 from cotan._core.trace import concrete_numpy
@@ -180,6 +180,7 @@ class ArgExtreme(Builtin):
             raise TypeError(f"{self.name} needs numbers and an integer index_dtype, got {x.dtype} and {index_dtype}.")
         if not x.shape[axes[0]] > 0:
             raise ValueError(f"attempt to get {self.name} of an empty sequence: axis {axes[0]} of shape {x.shape}.")
+        check_positions(self.name, x.shape[axes[0]], index_dtype)
         return x.update(shape=without(x.shape, axes), dtype=index_dtype, weak_type=False)
 
     def reference(self, x: np.ndarray, *, axes: Axes, index_dtype: DType) -> np.ndarray:

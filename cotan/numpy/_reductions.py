@@ -1,6 +1,7 @@
 """Sums, products, extremes and moments along axes."""
 
 import builtins
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from cotan._core.avals import canonicalize_axis
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error, state
 from cotan._core.typing import ArrayLike, DType, DTypeLike
+from cotan.lax._call import composite
 from cotan.numpy import _arithmetic
 from cotan.numpy._logic import truth
 from cotan.numpy._promotion import as_array, broadcast_together, convert, reject_out, user_dtype
@@ -25,6 +27,7 @@ __all__ = [
 Axis: TypeAlias = int | Sequence[int] | None
 Axes: TypeAlias = tuple[int, ...]
 
+_FUSED = 1 << 20  # elements
 _WIDE_FLOATS = frozenset({dtypes.float32, dtypes.float64})
 
 
@@ -109,6 +112,12 @@ def _total_dtype(name: str, a: Array, dtype: DTypeLike, promote_integers: bool) 
     return default if kind in "biu" and a.dtype.itemsize < default.itemsize else a.dtype
 
 
+@functools.partial(composite, compile_from=0)
+def _widened_sum(a: Array, *, axes: Axes, dtype: DType) -> Array:
+    """Compiled even when it is called eagerly, so that no wide copy of the array is made."""
+    return convert(lax.reduce_sum(convert(a, accumulator(dtype)), axes), dtype)
+
+
 def _total(
     name: str, a: Array, axes: Axes, where: Any, dtype: DTypeLike, initial: ArrayLike, promote_integers: bool
 ) -> Array:
@@ -116,6 +125,9 @@ def _total(
     if dtype is None and where is None and initial is None and a.aval.dtype in _WIDE_FLOATS and not a.aval.weak_type:
         return lax.reduce_sum(a, axes) if name == "sum" else lax.reduce_prod(a, axes)
     adding, dtype = name == "sum", _total_dtype(name, a, dtype, promote_integers)
+    if adding and where is None and initial is None and a.dtype.itemsize < accumulator(dtype).itemsize:
+        if not state.trace.staging and type(a.size) is int and a.size >= _FUSED and a.aval.kind != "c":
+            return _widened_sum(a, axes=axes, dtype=dtype)
     x = masked(_cast(a, accumulator(dtype)), where, 0 if adding else 1)
     if x.aval.kind == "b":
         total = lax.reduce_or(x, axes) if adding else lax.reduce_and(x, axes)

@@ -9,7 +9,7 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, to_array
-from cotan._core.sizes import as_size, max_dim
+from cotan._core.sizes import as_size, check_positions, max_dim
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
@@ -31,6 +31,7 @@ def true_positions(name: str, mask: Array, size: Any, fill: int = 0) -> tuple[Ar
 
     If `size` is None they are all wanted, so the vector must be concrete, and the second result is None.
     """
+    check_positions(name, mask.size, dtypes.default_int())
     if size is None:
         hint = f"The shape of {name}'s result depends on the values. Give `size`, to use it under jit or vmap."
         return to_array(np.flatnonzero(concrete_or_error(np.asarray, mask, hint))), None

@@ -8,6 +8,7 @@ from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
+from cotan._core.sizes import check_positions
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike
 from cotan.lax._gather import take_along
@@ -53,12 +54,12 @@ def argsort(
 ) -> Array:
     """The positions that would sort the array along `axis`. Equal elements keep their order, even when descending."""
     x, axis = _along("argsort", a, axis, kind, order)
+    dtype = dtypes.default_int() if dtype is None else user_dtype("argsort", dtype)
+    check_positions("argsort", x.shape[axis], dtype)
     arrays = [x, counting(x.shape, axis)]
     if descending and stable:
         arrays = [lax.rev(array, (axis,)) for array in arrays]
-    result = cast(
-        lax.sort(arrays, axis, stable)[1], dtypes.default_int() if dtype is None else user_dtype("argsort", dtype)
-    )
+    result = cast(lax.sort(arrays, axis, stable)[1], dtype)
     return lax.rev(result, (axis,)) if descending else result
 
 

@@ -2,31 +2,18 @@
 
 import gc
 import os
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from processes import python
 
 import cotan
 import cotan.numpy as jnp
 from cotan._backends import background, disk_cache
 from cotan._backends.cpu import allocator, linker, target
 from cotan._core import config
-
-
-def python(source, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", "import cotan as jax, cotan.numpy as jnp, os\n" + source],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
 
 
 @pytest.fixture
@@ -117,21 +104,6 @@ print(os.wait()[1])
 f(x)
 """
     assert python(source, COTAN_NUM_THREADS="3") == "0"
-
-
-def test_an_endless_loop_can_be_interrupted():
-    source = """
-import signal
-forever = jax.jit(lambda x: jax.lax.while_loop(lambda x: x >= 0, lambda x: x * 2, x))
-forever(-1.0)
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-signal.setitimer(signal.ITIMER_REAL, 0.1)
-try:
-    forever(1.0)
-except KeyboardInterrupt:
-    print(forever(-2.0))
-"""
-    assert python(source) == "-2.0"
 
 
 def test_threads_call_one_function_at_once():

@@ -26,7 +26,8 @@ from cotan._compiler.steps import Buffer, Plan, Step
 
 STACK_ARENA = 32 << 10  # bytes up to which the arena is on the stack
 _PART = 6000  # characters of IR that are worth a thread
-_POLL_CYCLES = 1e8
+_POLL_CYCLES = 1e6
+_POLLED_STEPS = 256  # after so many steps, the end of a loop of unknown length polls too
 _TASK = "ptr %arguments, i64 %task, ptr %scratch"
 _RUNTIME = """declare void @cotan_parallel(ptr, ptr, ptr, i64, ptr, i64)
 declare i32 @cotan_poll(ptr)
@@ -183,8 +184,8 @@ class _Driver:
         value = self.f.load(MEMORY_TYPES[buffer.dtype], 1, pointer)
         return self.f(f"icmp ne i8 {value}, 0") if buffer.dtype == "bool" else value
 
-    def _pointer_list(self, buffers: Sequence[Buffer]) -> str:
-        pointers = [*map(self.pointer, buffers), *["%sizes"] * bool(self.module.variables)]
+    def _pointer_list(self, buffers: Sequence[Buffer], *more: str) -> str:
+        pointers = [*map(self.pointer, buffers), *["%sizes"] * bool(self.module.variables), *more]
         self.most_arguments = max(self.most_arguments, len(pointers))
         for n, pointer in enumerate(pointers):
             self.f.do(f"store ptr {pointer}, ptr {self.f(f'getelementptr ptr, ptr %{self.arguments}, i64 {n}')}")
@@ -200,7 +201,8 @@ class _Driver:
             return body
 
         f, plan = self.f, self.module.plan
-        name, arguments = self.module.task(step, write), self._pointer_list(buffers)
+        name = self.module.task(step, write)
+        arguments = self._pointer_list(buffers, *["%context"] * isinstance(step, steps.Loop))
         scratch = f.offset(self.arena, plan.arena if step.parallel else step.scratch_offset)
         if tasks == 1:
             f.do(f"call void @{name}(ptr {arguments}, i64 0, ptr {scratch})")
@@ -213,8 +215,12 @@ class _Driver:
 
     def _stop_on(self, status: str) -> None:
         with self.f.when(self.f(f"icmp ne i32 {status}, 0"), rare=True):
-            self.f.do(f"ret i32 {status}")
+            self.f.do(f"ret i32 {status}" if self.is_entry else "ret void")
             self.f.start(self.f.name())
+
+    def _poll(self, condition: str = "true") -> None:
+        with self.f.when(condition, rare=True):
+            self._stop_on(self.f("call i32 @cotan_poll(ptr %context)"))
 
     def block(self, block: Sequence[Step]) -> None:
         for step in block:
@@ -275,11 +281,13 @@ class _Driver:
         if step.parallel:
 
             def emit(f: Function, pointers: dict[Buffer, str]) -> None:
+                f.do(f"%context = load ptr, ptr {f.offset('%arguments', len(outer) + bool(f.variables), 'ptr')}")
                 driver = _Driver(self.module, f, pointers, "%scratch", False)
                 driver._repeat(step, *share(f, step.length or 0, step.tasks))
                 driver.finish()
 
             self._run_tasks(step, step.tasks, outer, emit)
+            self._poll()
             return
         # Fetched here, the caller's pointers stay in registers throughout a tight loop.
         fetched = [
@@ -314,7 +322,7 @@ class _Driver:
 
     def _repeat(self, step: steps.Loop, start: str | int, end: str | int) -> None:
         f, after = self.f, self.f.name()
-        period = 1 << int(_POLL_CYCLES / step.step_cycles).bit_length()
+        period = 1 << int(_POLL_CYCLES / 2 / step.step_cycles).bit_length()
         with f.loop(start, end) as counter:
             if isinstance(place := self.pointer(step.counter), dict):
                 place[0] = Value(counter.value, "i64")
@@ -324,16 +332,16 @@ class _Driver:
             for swap in step.swaps:
                 for buffer, pointer in zip(swap.buffers[::-1], list(map(self.pointer, swap.buffers))):
                     f.do(f"store ptr {pointer}, ptr {self.swapped[buffer]}")
-            if self.is_entry and (step.length is None or not sizes.at_most(step.length, period)):
-                due = f(f"icmp eq i64 {f(f'and i64 {counter.value}, {period - 1}')}, {period - 1}")
-                with f.when(due, rare=True):
-                    self._stop_on(f("call i32 @cotan_poll(ptr %context)"))
+            if step.length is None or not sizes.at_most(step.length, period - 1):
+                self._poll(f(f"icmp eq i64 {f(f'and i64 {counter.value}, {period - 1}')}, {period - 1}"))
             if step.test is not None:
                 going_on = f.name()
                 f.do(f"br i1 {self.scalar(step.test)}, label %{going_on}, label %{after}")
                 f.start(going_on)
         f.do(f"br label %{after}")
         f.start(after)
+        if type(step.length) is not int and step.counter.block.parent.repeats:
+            self._poll(f(f"icmp sge i64 {counter.value}, {_POLLED_STEPS}"))
 
     def finish(self) -> None:
         self.f.allocas.append(f"%{self.arguments} = alloca [{self.most_arguments} x ptr], align 8")

@@ -1,7 +1,8 @@
 """What compiled programs run on: a pool of threads, and the builtin function through which Python calls them.
 
-A program's context is (threads, callbacks, descriptor). The builtin is `call(descriptor, callbacks, *arrays)`, where
-the descriptor is an int64 array of the entry's address, the number of threads, and whether to release the GIL.
+The builtin is `call(descriptor, callbacks, *arrays)`, where the descriptor is an int64 array of the entry's address,
+the number of threads, and whether to release the GIL. A program's context is (threads, callbacks, descriptor, whether
+to stop, the calling thread, when that last looked for signals).
 """
 
 import ctypes
@@ -192,6 +193,7 @@ spin:
   br i1 %patient, label %wait, label %yield
 yield:
   call i32 @sched_yield()
+  call i32 @cotan_poll(ptr %context)
   br label %wait
 release:
   store atomic i64 0, {busy} release, align 8
@@ -209,18 +211,59 @@ declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyGILState_Ensure()
 declare void @PyGILState_Release(i32)
 declare i32 @PyErr_CheckSignals()
+declare ptr @pthread_self()
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare void @Py_IncRef(ptr)
 declare void @Py_DecRef(ptr)
 
+define internal i32 @stopped(ptr %context) nounwind {{
+  %flag = getelementptr ptr, ptr %context, i64 3
+  %status = load atomic i32, ptr %flag monotonic, align 4
+  ret i32 %status
+}}
+
+; Any thread may poll. The caller's also runs Python's signal handlers, about 15 times a second.
 define i32 @cotan_poll(ptr %context) nounwind {{
+entry:
+  %clock = alloca [2 x i64]
+  %status = call i32 @stopped(ptr %context)
+  %caller_field = getelementptr ptr, ptr %context, i64 4
+  %caller = load ptr, ptr %caller_field
+  %thread = call ptr @pthread_self()
+  %is_caller = icmp eq ptr %thread, %caller
+  %running = icmp eq i32 %status, 0
+  %looks = and i1 %is_caller, %running
+  br i1 %looks, label %time, label %done
+time:
+  call i32 @clock_gettime(i32 {monotonic}, ptr %clock)
+  %nanoseconds_field = getelementptr i64, ptr %clock, i64 1
+  %nanoseconds = load i64, ptr %nanoseconds_field
+  %now = or i64 %nanoseconds, {tick}
+  %last_field = getelementptr ptr, ptr %context, i64 5
+  %last = load i64, ptr %last_field
+  store i64 %now, ptr %last_field
+  %later = icmp ne i64 %now, %last
+  %started = icmp ne i64 %last, 0
+  %due = and i1 %later, %started
+  br i1 %due, label %look, label %done
+look:
   %state = call i32 @PyGILState_Ensure()
-  %status = call i32 @PyErr_CheckSignals()
+  %found = call i32 @PyErr_CheckSignals()
   call void @PyGILState_Release(i32 %state)
+  %flag = getelementptr ptr, ptr %context, i64 3
+  store atomic i32 %found, ptr %flag monotonic, align 4
+  ret i32 %found
+done:
   ret i32 %status
 }}
 
 define i32 @cotan_callback(ptr %context, i64 %number, ptr %pointers) nounwind {{
+  %earlier = call i32 @stopped(ptr %context)
+  %running = icmp eq i32 %earlier, 0
+  br i1 %running, label %call, label %stop
+stop:
+  ret i32 %earlier
+call:
   %place = getelementptr ptr, ptr %context, i64 1
   %callbacks = load ptr, ptr %place
   %state = call i32 @PyGILState_Ensure()
@@ -234,7 +277,11 @@ define i32 @cotan_callback(ptr %context, i64 %number, ptr %pointers) nounwind {{
 
 define ptr @call(ptr %self, ptr %objects, i64 %count) nounwind {{
 entry:
-  %context = alloca [3 x ptr]
+  %context = alloca [6 x ptr]
+  store [6 x ptr] zeroinitializer, ptr %context
+  %caller = call ptr @pthread_self()
+  %caller_field = getelementptr ptr, ptr %context, i64 4
+  store ptr %caller, ptr %caller_field
   %data = alloca ptr, i64 %count
   br label %unwrap
 unwrap:
@@ -276,7 +323,9 @@ restore:
   call void @PyEval_RestoreThread(ptr %thread)
   br label %done
 done:
-  %fine = icmp eq i32 %status, 0
+  %late = call i32 @stopped(ptr %context)
+  %either = or i32 %status, %late
+  %fine = icmp eq i32 %either, 0
   %result = select i1 %fine, ptr %callbacks, ptr null
   call void @Py_IncRef(ptr %result)
   ret ptr %result
@@ -320,7 +369,12 @@ def _mark_text() -> str:
 
 def _text(target: Target) -> str:
     # An array's data pointer is its first field.
-    return COLD + pool_text(target) + _PYTHON.format(data_field=object.__basicsize__) + _mark_text()
+    return (
+        COLD
+        + pool_text(target)
+        + _PYTHON.format(monotonic=time.CLOCK_MONOTONIC, tick=2**26 - 1, data_field=object.__basicsize__)
+        + _mark_text()
+    )
 
 
 class _Method(ctypes.Structure):
