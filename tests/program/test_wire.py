@@ -294,6 +294,13 @@ def test_bad_bytes_say_what_is_wrong(kind, number):
     assert caught.value.kind == kind
 
 
+@pytest.mark.parametrize("receiver", [0, 2])
+def test_a_collective_must_fit_its_mesh(receiver):
+    data, pair = cp.dumps(traced(*CASES["shard_map"])), u32(8, 2) + integer(0)
+    with pytest.raises(ProgramError, match="ppermute"):
+        cp.loads(data.replace(pair + integer(1), pair + integer(receiver)))
+
+
 def test_deep_scans_are_refused_on_writing_too():
     def nest(depth):
         return lambda b, args: b.scan(1, args, nest(depth - 1)) if depth else args

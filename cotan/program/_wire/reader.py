@@ -154,7 +154,9 @@ def _check_collective(name: str, params: dict[str, Any]) -> None:
     if params.get("axis_index_groups"):
         members = sorted(member for group in groups for member in group)
         fits = fits and len(members) == total and members == list(range(total))
-    if not fits or not all(len(pair) == 2 and max(pair) < total for pair in params.get("perm", ())):
+    pairs = params.get("perm", ())
+    fits = fits and all(len(pair) == 2 and max(pair) < total for pair in pairs)
+    if not fits or any(len(set(ends)) < len(pairs) for ends in zip(*pairs)):
         raise ProgramError(ErrorKind.ShapeMismatch, f"The parameters of {name} do not fit a mapped axis of {total}.")
 
 
