@@ -11,6 +11,10 @@ from cotan._core.source import is_user_file, with_user_line
 
 F = TypeVar("F", bound=Callable[..., Any])
 _NOTE = "Cotan's own frames are hidden. Set JAX_TRACEBACK_FILTERING=off to see them."
+_TOO_DEEP = (
+    "Transformations and control flow nest about 40 deep within Python's usual recursion limit. A function that calls "
+    "itself inside lax.cond is traced without end: use lax.while_loop. Otherwise, see sys.setrecursionlimit."
+)
 
 
 class UnfilteredStackTrace(Exception):
@@ -27,6 +31,8 @@ def check_callable(function: Any) -> None:
 
 def hide_own_frames(error: BaseException) -> None:
     """Leave only the user's frames in the traceback of an error that is being handled."""
+    if type(error) is RecursionError and _TOO_DEEP not in getattr(error, "__notes__", ()):
+        error.add_note(_TOO_DEEP)
     if settings.jax_traceback_filtering == "off":
         return
     entries, entry = [], error.__traceback__

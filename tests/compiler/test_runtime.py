@@ -1,7 +1,6 @@
 """Calling compiled code: the caches, threads, processes and memory."""
 
 import gc
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 

@@ -84,12 +84,23 @@ NESTINGS = {
 @pytest.mark.parametrize("name", NESTINGS)
 def test_deep_nesting_works_or_is_refused(name):
     def nested(depth):
-        return (lambda x: x * x) if depth == 0 else NESTINGS[name](lambda x, f=nested(depth - 1): f(x) + 1)
+        function = lambda x: x * x
+        for _ in range(depth):
+            function = NESTINGS[name](lambda x, inner=function: inner(x) + 1)
+        return function
 
     assert cotan.jit(cotan.value_and_grad(nested(30)))(3.0) == (39, 6)
-    with pytest.raises(RecursionError):
+    with pytest.raises(RecursionError, match="nest about 40 deep"):
         cotan.jit(nested(400))(3.0)
     assert cotan.grad(nested(2))(3.0) == 6
+
+
+def test_a_program_that_doubles_at_every_level_is_refused():
+    function = jnp.sin
+    for _ in range(40):
+        function = cotan.jit(lambda x, inner=function: inner(inner(x)))
+    with pytest.raises(ValueError, match="at most 2,000,000"):
+        function(1.0)
 
 
 def test_calls_leave_nothing_behind():

@@ -14,7 +14,8 @@ from cotan._compiler.schedule import Machine
 from cotan._core.array import ArrayImpl, to_array
 from cotan._core.avals import ShapedArray, same_type
 from cotan._core.errors import leaked_tracer
-from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Literal
+from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from cotan._core.source import with_user_line
 from cotan._core.staging import trace_closed
 from cotan._core.trace import Tracer, state
 from cotan._core.typing import Shape
@@ -22,6 +23,7 @@ from cotan.interpreters import mlir
 from cotan.interpreters import partial_eval as pe
 from cotan.lax._builtin import Builtin
 
+MOST_EQUATIONS = 2_000_000
 # An array in the graph: one node, or the real and imaginary parts of a complex one.
 Parts = tuple[Node, ...]
 # By primitive name: (walker, eqn, *parts) -> parts or a list of them, or None to have the primitive expanded.
@@ -173,6 +175,14 @@ def _declare_variables(graph: Graph, closed: ClosedJaxpr) -> None:
         graph.conditions.update(dict.fromkeys([(right, left), (left, right)][: 1 + (constraint.relation == "==")]))
 
 
+def _inlined_length(jaxpr: Jaxpr) -> int:
+    """How many equations there are once every call is written out."""
+    if _inlined_length not in jaxpr.memo:
+        inner = [_inlined_length(called) for eqn in jaxpr.eqns if eqn.params for called in jaxprs_in_params(eqn.params)]
+        jaxpr.memo[_inlined_length] = len(jaxpr.eqns) + sum(inner)
+    return jaxpr.memo[_inlined_length]
+
+
 def translate(closed: ClosedJaxpr, machine: Machine, rules: Rules | None = None) -> Graph:
     """The graph of a program. Its inputs are the main block's parameters."""
     walker = Walker(machine, rules)
@@ -181,6 +191,13 @@ def translate(closed: ClosedJaxpr, machine: Machine, rules: Rules | None = None)
     _declare_variables(graph, closed)
     graph.main.params = [walker.stored("input", aval, position) for position, aval in enumerate(avals)]
     live = pe.dce_closed_jaxpr(closed, [True] * len(closed.outvars), True)[0]
+    if (length := _inlined_length(live.jaxpr)) > MOST_EQUATIONS:
+        raise ValueError(
+            with_user_line(
+                f"With its calls written out, this program has {length:,} operations, and at most {MOST_EQUATIONS:,} "
+                "can be compiled. Write long Python loops as lax.scan or lax.fori_loop."
+            )
+        )
     outputs = walker.walk(live, [walker.unpacked(node, aval) for node, aval in zip(graph.main.params, avals)])
     nothing = graph.bits(0, "u8", (0,))
     graph.leave([nothing if is_empty(x) else walker.packed(parts) for parts, x in zip(outputs, closed.out_avals)])
