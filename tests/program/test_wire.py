@@ -296,7 +296,7 @@ def test_bad_bytes_say_what_is_wrong(kind, number):
 
 @pytest.mark.parametrize("receiver", [0, 2])
 def test_a_collective_must_fit_its_mesh(receiver):
-    data, pair = cp.dumps(traced(*CASES["shard_map"])), u32(8, 2) + integer(0)
+    data, pair = cp.dumps(traced(*CASES["shard_map"])), text("perm") + u32(8, 2, 8, 2) + integer(0)
     with pytest.raises(ProgramError, match="ppermute"):
         cp.loads(data.replace(pair + integer(1), pair + integer(receiver)))
 
