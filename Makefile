@@ -21,7 +21,7 @@ test-gpu: .venv/installed-test .venv/installed-cuda bytecode
 
 # Our calls of NVIDIA's libraries against their headers. It needs a C++ compiler, but no GPU.
 check-cuda: .venv/installed-check-cuda
-	$(BIN)/python tools/check_cuda.py
+	$(BIN)/python tests/cuda/against_vendor.py
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

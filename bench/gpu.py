@@ -99,9 +99,11 @@ def measure(name, outputs):
 def child(python, library, name, outputs, simulated):
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | {"BENCH_LIBRARY": library, "XDG_CACHE_HOME": cache, "CUDA_CACHE_PATH": cache}
-        env |= {"BENCH_SMALL": "1", "JAX_PLATFORMS": "cpu"} if simulated else {"JAX_PLATFORMS": "cuda,cpu"}
+        env |= {"BENCH_SMALL": "1", "JAX_PLATFORMS": "cpu"} if simulated else {"JAX_PLATFORMS": "cuda"}
         flags = ["--simulated"] * (simulated and library == "cotan")
-        done = subprocess.run([python, __file__, *flags, "--measure", name, outputs], env=env, capture_output=True, text=True)
+        done = subprocess.run(
+            [python, __file__, *flags, "--measure", name, outputs], env=env, capture_output=True, text=True
+        )
     if done.returncode:
         raise RuntimeError(f"{library}: {' '.join(done.stderr.strip().splitlines()[-2:])}")
     return json.loads(done.stdout.splitlines()[-1])

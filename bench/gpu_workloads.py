@@ -123,9 +123,13 @@ def gpt2_small_step():
         return x @ half(layer[0]) + half(layer[1])
 
     def block(x, p):
-        q, k, v = (y.reshape(batch, length, heads, -1) for y in jnp.split(linear(layer_norm(x, *p["norm1"]), p["qkv"]), 3, -1))
+        q, k, v = (
+            y.reshape(batch, length, heads, -1) for y in jnp.split(linear(layer_norm(x, *p["norm1"]), p["qkv"]), 3, -1)
+        )
         fused = "cudnn" if jax.default_backend() == "gpu" else None
-        x = x + linear(jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=fused).reshape(x.shape), p["out"])
+        x = x + linear(
+            jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=fused).reshape(x.shape), p["out"]
+        )
         return x + linear(jax.nn.gelu(linear(layer_norm(x, *p["norm2"]), p["up"])), p["down"])
 
     def loss(params, tokens):
@@ -150,7 +154,9 @@ def gpt2_small_step():
         return normal(m, n, scale=0.02), np.zeros(n, np.float32)
 
     shapes = {"qkv": (width, 3 * width), "out": (width, width), "up": (width, 4 * width), "down": (4 * width, width)}
-    blocks = [{"norm1": norm(), "norm2": norm()} | {name: layer(*x) for name, x in shapes.items()} for _ in range(depth)]
+    blocks = [
+        {"norm1": norm(), "norm2": norm()} | {name: layer(*x) for name, x in shapes.items()} for _ in range(depth)
+    ]
     embeddings = {"embed": normal(vocabulary, width, scale=0.02), "position": normal(length, width, scale=0.01)}
     params = embeddings | {"blocks": blocks, "norm": norm()}
     state = params, jax.tree.map(np.zeros_like, params), jax.tree.map(np.zeros_like, params)

@@ -80,7 +80,8 @@ class Device:
     def __init__(self, id: int, client: Any = None, device_kind: str = "cpu") -> None:
         self.id = self.local_hardware_id = id
         self.client, self.device_kind = client, device_kind  # an accelerator's client is its `Platform`
-        self.platform, self._backend = ("cpu", "cpu") if client is None else (client.platform, client.name)
+        self.platform: str = "cpu" if client is None else client.platform
+        self._backend: str = "cpu" if client is None else client.name
 
     @property
     def process_index(self) -> int:
@@ -134,9 +135,14 @@ def _accelerator(backend: str, number: int) -> Device:
 
 
 @functools.cache
+def _sees_a_gpu() -> bool:
+    return any(map(os.path.exists, _DRIVER_FILES)) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
+@functools.cache
 def _detected() -> str:
     """The default platform when none is named: an accelerator that is there and whose extra is installed."""
-    if any(map(os.path.exists, _DRIVER_FILES)) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+    if _sees_a_gpu():
         if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
             return "cuda"
         if os.path.exists(_DRIVER_FILES[0]):
@@ -153,6 +159,8 @@ def _names(listed: str) -> list[str]:
 def _backend_named(backend: Any) -> str:
     allowed = _names(settings.jax_platforms or "")
     if not backend:
+        if allowed[1:] and allowed[0] == "cuda" and "cuda" not in started and not _sees_a_gpu():
+            return allowed[1]
         return (allowed or _names(settings.jax_platform_name or "") or [_detected()])[0]
     given = backend if isinstance(backend, str) else getattr(backend, "name", None) or backend.platform
     name = _ALIASES.get(given, given)

@@ -9,8 +9,8 @@ from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
-from cotan._core.sharding import with_out_sharding
 from cotan._core.config import settings
+from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike
 from cotan.interpreters.batching import moveaxis

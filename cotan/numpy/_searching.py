@@ -9,9 +9,10 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array, to_array
+from cotan._core.device_array import DeviceArray, beside
 from cotan._core.sizes import as_size, check_positions, max_dim
 from cotan._core.source import with_user_line
-from cotan._core.trace import concrete_or_error
+from cotan._core.trace import concrete_or_error, state
 from cotan._core.typing import ArrayLike
 from cotan.lax._search import searchsorted_p
 from cotan.lax._typed import cast, counting
@@ -32,9 +33,11 @@ def true_positions(name: str, mask: Array, size: Any, fill: int = 0) -> tuple[Ar
     If `size` is None they are all wanted, so the vector must be concrete, and the second result is None.
     """
     check_positions(name, mask.size, dtypes.default_int())
+    if size is None and type(mask) is DeviceArray and not state.trace.staging:  # only the count comes to the host
+        return true_positions(name, mask, int(jnp.count_nonzero(mask)), fill)[0], None
     if size is None:
         hint = f"The shape of {name}'s result depends on the values. Give `size`, to use it under jit or vmap."
-        return to_array(np.flatnonzero(concrete_or_error(np.asarray, mask, hint))), None
+        return beside(to_array(np.flatnonzero(concrete_or_error(np.asarray, mask, hint))), mask), None
     size, dtype = static_size(name, size), dtypes.default_int()
     flags = cast(mask, dtype)
     slots = jnp.where(mask, lax.cumsum(flags) - 1, size)

@@ -171,7 +171,7 @@ def test_a_platform_that_is_absent_is_named():
     with cotan._core.devices.platforms("tpu"), pytest.raises(RuntimeError, match="Unknown backend tpu"):
         cotan.default_backend()
     with cotan._core.devices.platforms("cuda,cpu"):
-        assert cotan.default_backend() == "cpu"
+        assert cotan.default_backend() == ("gpu" if cotan._core.devices._sees_a_gpu() else "cpu")
 
 
 def test_options_that_forbid_things():

@@ -24,7 +24,7 @@ def normal(*shape, dtype="float32"):
 
 
 def check(function, *args, uses=(), tolerance=1e-4, on_cpu=None):
-    """Three calls, so that the later ones replay a graph. `uses` are parts of the names of functions that must be called."""
+    """Three calls, of which the later replay a graph. `uses` has parts of the names of functions that must run."""
     with jax.enable_x64(any(x.dtype in ("float64", "complex128") for x in args)):
         expected = jax.tree.leaves((on_cpu or function)(*map(jnp.asarray, args)))
         with simulated_gpu.gpus() as [gpu]:

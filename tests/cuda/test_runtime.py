@@ -85,6 +85,8 @@ def test_elements_come_back_as_they_went(gpu, dtype, shape):
         lambda x: x.at[0, 1].set(5),
         lambda x: list(x)[2],
         jnp.zeros_like,
+        lambda x: jnp.argwhere(x > 1),
+        lambda x: x[x > 1],
         lambda x: lax.full_like(x, 2),
         lambda x: jnp.array([x[0], x[1]]),
         jax.jit(lambda x: x.sum(0)),
@@ -418,3 +420,31 @@ def test_a_function_is_compiled_ahead_of_time(gpu):
     compiled = jax.jit(lambda x: x + 1, donate_argnums=0).lower(jnp.asarray(X)).compile()
     assert compiled.memory_analysis().alias_size_in_bytes == X.nbytes and "blocks" in compiled.as_text()
     assert compiled(X).device == gpu and np.array_equal(compiled(X), X + 1)
+
+
+def _read_after_free(card):
+    address = card.allocate(8).address
+    card._tidy()
+    card.read(address, (8,), np.uint8, card.stream)
+
+
+def _wait_during_capture(card):
+    from cotan._backends.cuda.driver import check, cu
+
+    cu.cuStreamBeginCapture(card.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    check(cu.cuStreamSynchronize(card.stream))
+
+
+@only_simulated
+@pytest.mark.parametrize(
+    ("misuse", "complaint"),
+    [
+        (_read_after_free, "not in a live allocation"),
+        (lambda card: card.read(card.arena(256).address, (257,), np.uint8, card.stream), "not in a live allocation"),
+        (_wait_during_capture, "during capture"),
+    ],
+)
+def test_the_simulated_driver_objects_to_misuse(misuse, complaint):
+    with pytest.raises(AssertionError, match=complaint), simulated_gpu.gpus() as [gpu]:
+        with (card := gpu.client.card(gpu)):
+            misuse(card)

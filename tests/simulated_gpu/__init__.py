@@ -50,6 +50,6 @@ def _started_afresh():
 def gpus(count=1, **hardware):
     """A context in which the first of `count` GPUs is the default device. It gives the list of them."""
     with _started_afresh() if IS_REAL else machine(count=count, **hardware), devices.platforms("cuda,cpu"):
-        if cotan.device_count() < count:
+        if cotan.device_count("gpu") < count:
             pytest.skip(f"it needs {count} GPUs")
         yield cotan.devices()[:count]

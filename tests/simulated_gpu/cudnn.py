@@ -1,6 +1,6 @@
 """The part of cuDNN's Python front end that Cotan uses, computed with NumPy from the definitions in its manual.
 
-`tools/check_cuda.py` gives the same graphs to the real one.
+`tests/cuda/against_vendor.py` gives the same graphs to the real one.
 """
 
 import enum
@@ -156,7 +156,9 @@ class pygraph:
         def run():
             arrays = {x: array(handle.context, at, x.dtype, x.dim, x.stride, 16) for x, at in pointers.items()}
             scribble(handle.context, workspace)
-            for x, result in zip(self.outputs, self.compute(*[arrays[x].astype(float) for x in self.inputs]), strict=True):
+            for x, result in zip(
+                self.outputs, self.compute(*[arrays[x].astype(float) for x in self.inputs]), strict=True
+            ):
                 assert result.shape == arrays[x].shape
                 arrays[x][...] = result
 

@@ -1,6 +1,6 @@
 """NVIDIA's libraries, simulated behind their C interfaces with NumPy and SciPy, by the rules in their manuals.
 
-Prototypes and constants come from the runtime; `tools/check_cuda.py` compares those with NVIDIA's headers.
+Prototypes and constants come from the runtime; `tests/cuda/against_vendor.py` compares those with NVIDIA's headers.
 """
 
 import collections
@@ -217,8 +217,8 @@ def cufftXtExec(handle, source, target, direction):
     stream_of(plan.stream).add("fft", run)
 
 
-# cuSOLVER, cuBLAS and cuSPARSE. Each routine's parameters after the handle are named as in its manual, with the shape of
-# each array as (leading dimension, columns). The arithmetic is LAPACK's.
+# cuSOLVER, cuBLAS and cuSPARSE. Each routine's parameters after the handle are named as in its manual, with the shape
+# of each array as (leading dimension, columns). The arithmetic is LAPACK's.
 
 cusolverDnCreate, cusolverDnSetStream = _create("cusolver"), _set_stream("cusolver")
 cublasCreate_v2, cublasSetStream_v2 = _create("cublas"), _set_stream("cublas")
@@ -232,8 +232,8 @@ _PARAMETERS = {
     "ormqr": "side trans m n k A[lda,k] lda tau[k] C[ldc,n] ldc work lwork info",
     "syevd": "jobz uplo n A[lda,n] lda W[n] work lwork info",
     "sytrd": "uplo n A[lda,n] lda D[n] E[n-1] tau[n-1] work lwork info",
-    "gesvd": "jobu jobvt m n A[lda,n] lda S[n] U[ldu,{65:m,83:n,78:0}[jobu]] ldu VT[ldvt,n*(jobvt!=78)] ldvt work lwork "
-    "rwork[n-1] info",
+    "gesvd": "jobu jobvt m n A[lda,n] lda S[n] U[ldu,{65:m,83:n,78:0}[jobu]] ldu VT[ldvt,n*(jobvt!=78)] ldvt "
+    "work lwork rwork[n-1] info",
     "trsm": "side uplo trans diag m n alpha[1] A[lda,(m,n)[side]] lda B[ldb,n] ldb",
     "trsv": "uplo trans diag n A[lda,n] lda x[n] incx",
 }

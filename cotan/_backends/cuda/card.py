@@ -24,7 +24,7 @@ _DEFAULT_FRACTION = 0.75
 
 
 def _memory_settings() -> tuple[bool, float | None, bool]:
-    """From JAX's variables: whether to preallocate, the share of the memory to use, and whether to keep what is freed."""
+    """From JAX's variables: whether to preallocate, the share of memory to use, and whether to keep what is freed."""
     keeps = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() != "platform"
     preallocate = keeps and os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() not in ("false", "0", "")
     for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
@@ -197,10 +197,10 @@ class Card:
                 check(cu.cuMemPoolTrimTo(self._pool, self._reserved))
         raise JaxRuntimeError(
             with_user_line(
-                f"RESOURCE_EXHAUSTED: Out of memory while trying to allocate {_readable(nbytes)} on cuda:{self.ordinal}. "
-                f"This process has {_readable(self._in_use)} in use and may use {_readable(self._limit)}; the GPU has "
-                f"{_readable(check(cu.cuMemGetInfo())[0])} free. Use a smaller batch, donate_argnums or checkpoint, "
-                "delete arrays that are not needed, or change XLA_PYTHON_CLIENT_MEM_FRACTION."
+                f"RESOURCE_EXHAUSTED: Out of memory while trying to allocate {_readable(nbytes)}. This process has "
+                f"{_readable(self._in_use)} in use on cuda:{self.ordinal} and may use {_readable(self._limit)}; the "
+                f"GPU has {_readable(check(cu.cuMemGetInfo())[0])} free. Use a smaller batch, donate_argnums or "
+                "checkpoint, delete arrays that are not needed, or change XLA_PYTHON_CLIENT_MEM_FRACTION."
             )
         )
 

@@ -56,7 +56,9 @@ def export(buffer: Buffer, aval: ShapedArray, stream: int | None, max_version: A
         with buffer.card.current:
             check(cu.cuStreamWaitEvent(stream or _LEGACY_STREAM, buffer.ready.handle, 0))
     interface = array_interface(buffer, aval.shape, np.dtype(np.uint16) if is_bfloat else aval.storage, False)
-    capsule = np.asarray(SimpleNamespace(__array_interface__=interface, buffer=buffer)).__dlpack__(max_version=max_version)
+    capsule = np.asarray(SimpleNamespace(__array_interface__=interface, buffer=buffer)).__dlpack__(
+        max_version=max_version
+    )
     tensor = _tensor_in(capsule)
     tensor.device_type, tensor.device_id = CUDA, buffer.card.ordinal
     if is_bfloat:

@@ -1,4 +1,4 @@
-"""NVIDIA's driver, through `cuda-bindings`: starting it, and turning its status codes into errors that say what to do."""
+"""NVIDIA's driver, through `cuda-bindings`: starting it, and turning its statuses into errors that say what to do."""
 
 from typing import Any
 

@@ -90,7 +90,9 @@ class Cuda(platforms.Platform):
     def compile_operation(self, jaxpr: ClosedJaxpr, device: Device) -> Executable:
         return Executable(self.card(device), self.lower(jaxpr, (), device, any_size=True))
 
-    def compile_together(self, jaxpr: ClosedJaxpr, devices: Sequence[Device], donated: tuple[int, ...]) -> platforms.MeshProgram:
+    def compile_together(
+        self, jaxpr: ClosedJaxpr, devices: Sequence[Device], donated: tuple[int, ...]
+    ) -> platforms.MeshProgram:
         lowering = self.lower(jaxpr, donated, min(devices, key=lambda device: self._capabilities[device.id]))
         cards = list(map(self.card, devices))
         with self._mesh_turn:

@@ -103,13 +103,15 @@ def _choose(card: Card, handle: int, step: plan.Matmul, descriptors: list[Owned]
         for attribute, value in settings:
             setter(preference, attribute, ctypes.byref(value), ctypes.sizeof(value))
         problem = [each.handle for each in (*descriptors, descriptors[-1])]
-        library.cublasLtMatmulAlgoGetHeuristic(handle, *problem, preference, 1, ctypes.byref(choice), ctypes.byref(count))
+        library.cublasLtMatmulAlgoGetHeuristic(
+            handle, *problem, preference, 1, ctypes.byref(choice), ctypes.byref(count)
+        )
     finally:
         library.cublasLtMatmulPreferenceDestroy(preference)
     if not count.value:
         raise JaxRuntimeError(
-            f"UNIMPLEMENTED: cuBLASLt cannot multiply {step.batches} pairs of {step.left.dtype} matrices of {step.rows} "
-            f"by {step.terms} and {step.terms} by {step.columns}. Convert the operands to float32."
+            f"UNIMPLEMENTED: cuBLASLt cannot multiply {step.batches} pairs of {step.left.dtype} matrices of "
+            f"{step.rows} by {step.terms} and {step.terms} by {step.columns}. Convert the operands to float32."
         )
     return choice
 

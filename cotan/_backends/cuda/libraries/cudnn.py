@@ -117,7 +117,9 @@ def _channels_last(call: Callable[..., Any], x: Any, w: Any, shape: Shape, param
         if max(strides) > 1 or params["batch_group_count"] > 1:
             return None
         common = tuple(min(max(far - max(pair), 0), far) for far, pair in zip(reach, edges))
-        sizes = [(n - 1) * s + far + 1 - 2 * p for n, s, far, p in zip(x.shape[1:], params["lhs_dilation"], reach, common)]
+        sizes = [
+            (n - 1) * s + far + 1 - 2 * p for n, s, far, p in zip(x.shape[1:], params["lhs_dilation"], reach, common)
+        ]
         by_group = lax.reshape(lax.rev(w, range(1, w.ndim - 1)), (groups, w.shape[0] // groups, *w.shape[1:]))
         turned = lax.transpose(by_group, (0, w.ndim, *range(2, w.ndim), 1))
         weights = lax.reshape(turned, (x.shape[-1], *turned.shape[2:]))
@@ -127,7 +129,9 @@ def _channels_last(call: Callable[..., Any], x: Any, w: Any, shape: Shape, param
     if groups == 1 and (params["batch_group_count"] > 1 or math.prod(w.shape[1:-1]) > math.prod(shape[1:-1])):
         read = [(n - 1) * stride + far + 1 for n, stride, far in zip(shape[1:], strides, reach)]
         x, common = _split_padding(x, [(low, end - n - low) for (low, _), end, n in zip(edges, read, x.shape[1:])])
-        out = call("conv_wgrad", _swap_ends(x), _swap_ends(w), (shape[-1], *shape[1:-1], shape[0]), common, spread, strides)
+        out = call(
+            "conv_wgrad", _swap_ends(x), _swap_ends(w), (shape[-1], *shape[1:-1], shape[0]), common, spread, strides
+        )
         return None if out is None else _swap_ends(out)
     x, common = _split_padding(x, edges)
     return call("conv_fprop", x, w, shape, common, strides, spread)
@@ -136,7 +140,12 @@ def _channels_last(call: Callable[..., Any], x: Any, w: Any, shape: Shape, param
 def convolution(card: Card, lhs: Any, rhs: Any, **params: Any) -> Any:
     out = conv_general_dilated_p.abstract(typeof(lhs), typeof(rhs), **params)
     dtype, sizes = typeof(lhs).dtype, (typeof(lhs).size, typeof(rhs).size, out.size)
-    if dtype.name not in _TYPES or out.dtype != dtype or not 3 <= out.ndim <= 5 or not 0 < min(sizes) <= max(sizes) <= _LARGEST:
+    if (
+        dtype.name not in _TYPES
+        or out.dtype != dtype
+        or not 3 <= out.ndim <= 5
+        or not 0 < min(sizes) <= max(sizes) <= _LARGEST
+    ):
         return NotImplemented
     precision = params["precision"]  # all but the highest allow TF32
     rounds = precision is None or (type(precision) is tuple and lax.Precision.HIGHEST not in precision)
@@ -146,7 +155,7 @@ def convolution(card: Card, lhs: Any, rhs: Any, **params: Any) -> Any:
         if not all(map(math.prod, shapes)):
             return None
         if len(shape) == 3:  # cuDNN wants two spatial axes or more
-            shapes = tuple((first, 1, *rest) for first, *rest in shapes)  # type: ignore[assignment]
+            shapes = tuple((first, 1, *rest) for first, *rest in shapes)
             window = tuple((one, *given) for one, given in zip((0, 1, 1), window))
         options = operation, dtype.name, shapes, tuple(map(tuple, window)), int(rounds or dtype.name != "float32")
         if not _is_supported(card, "convolution", prepare_convolution, options):
@@ -159,7 +168,9 @@ def convolution(card: Card, lhs: Any, rhs: Any, **params: Any) -> Any:
     return NotImplemented if result is None else lax.transpose(result, inverse_permutation(order))
 
 
-def prepare_attention(card: Card, dtype: str, query: Shape, key: Shape, scale: float, causal: int, backward: int) -> Call:
+def prepare_attention(
+    card: Card, dtype: str, query: Shape, key: Shape, scale: float, causal: int, backward: int
+) -> Call:
     queries, keys = _layout(query, _HEADS_SECOND), _layout(key, _HEADS_SECOND)
     sums = _layout((query[0], query[2], query[1], 1), range(4))
 
@@ -170,7 +181,11 @@ def prepare_attention(card: Card, dtype: str, query: Shape, key: Shape, scale: f
         inputs = list(map(tensor, (queries, keys, keys)))
         if not backward:
             out, statistics = graph.sdpa(*inputs, generate_stats=True, attn_scale=scale, use_causal_mask=bool(causal))
-            return [*inputs, _as_output(out, queries), _as_output(statistics, sums).set_data_type(cudnn.data_type.FLOAT)]
+            return [
+                *inputs,
+                _as_output(out, queries),
+                _as_output(statistics, sums).set_data_type(cudnn.data_type.FLOAT),
+            ]
         inputs += [tensor(queries), tensor(queries), tensor(sums).set_data_type(cudnn.data_type.FLOAT)]
         results = graph.sdpa_backward(*inputs, attn_scale=scale, use_causal_mask=bool(causal))
         return [*inputs, *map(_as_output, results, (queries, keys, keys))]

@@ -54,7 +54,9 @@ def _half_spectrum(x: Any, lengths: Shape) -> Any:
         last, first = x.ndim - 1, x.ndim - len(lengths)
         x = moveaxis(lax.fft(moveaxis(x, last, first), FftType.IFFT, lengths[:-1]), first, last)
     frequency = lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1)
-    is_real = lax.bitwise_or(lax.eq(frequency, np.int32(0)), lax.eq(lax.add(frequency, frequency), np.int32(lengths[-1])))
+    is_real = lax.bitwise_or(
+        lax.eq(frequency, np.int32(0)), lax.eq(lax.add(frequency, frequency), np.int32(lengths[-1]))
+    )
     imaginary = lax.imag(x)
     return lax.complex(lax.real(x), lax.select(is_real, lax.full_like(imaginary, 0), imaginary))
 
@@ -82,7 +84,9 @@ def prepare(card: Card, kind: str, lengths: Shape, batch: int, is_inverse: int) 
     made = Owned(card, handle.value, library.cufftDestroy)
     library.cufftSetAutoAllocation(made.handle, 0)
     sizes, dense = (ctypes.c_longlong * len(lengths))(*lengths), (None, 1, 0)
-    library.cufftMakePlanMany64(made.handle, len(lengths), sizes, *dense, *dense, C[kind], batch, ctypes.byref(workspace))
+    library.cufftMakePlanMany64(
+        made.handle, len(lengths), sizes, *dense, *dense, C[kind], batch, ctypes.byref(workspace)
+    )
 
     def run(pointers: list[int], workspace: int, stream: int) -> None:
         library.cufftSetStream(made.handle, stream)

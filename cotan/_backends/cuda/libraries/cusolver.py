@@ -158,7 +158,8 @@ def _gtsv(dtype: np.dtype, n: int, columns: int, dl: Updated, d: Updated, du: Up
     # cuSPARSE wants three rows or more, and zeros where the outer diagonals leave the matrix.
     more, zero = max(3 - n, 0), np.zeros((), dtype)
     below, above = (
-        lax.pad(lax.slice(x.value, (0,), (n - 1,)), zero, [(first, 1 - first + more, 0)]) for x, first in ((dl, 1), (du, 0))
+        lax.pad(lax.slice(x.value, (0,), (n - 1,)), zero, [(first, 1 - first + more, 0)])
+        for x, first in ((dl, 1), (du, 0))
     )
     middle = lax.pad(d.value, np.ones((), dtype), [(0, more, 0)])
     sides = Updated(lax.pad(b.value, zero, [(0, 0, 0), (0, more, 0)]))

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Check Cotan's calls of NVIDIA's libraries against the libraries themselves. It needs the `cuda` extra, but no GPU.
 
 - Each prototype, constant and structure is compiled against the headers.
@@ -26,7 +25,7 @@ from cotan._backends.cuda import plan
 from cotan._backends.cuda.libraries import binding, cublas, cudnn, cufft, cusolver, nccl
 from cotan.lax._attention import fused_attention
 
-sys.path.append(str(Path(__file__).parent.parent / "bench"))
+sys.path.append(str(Path(__file__).parents[2] / "bench"))
 from gpu import GEMM
 
 LIBRARIES = [cublas.library, cufft.library, cusolver.solver, cusolver.blas, cusolver.sparse, nccl.library]
@@ -65,7 +64,11 @@ H100 = {
 
 
 def check_headers():
-    claims = [f'takes({name.replace("cublasGemmEx", "gemm")}, "{letters}")' for x in LIBRARIES for name, letters in x.prototypes.items()]
+    claims = [
+        f'takes({name.replace("cublasGemmEx", "gemm")}, "{letters}")'
+        for x in LIBRARIES
+        for name, letters in x.prototypes.items()
+    ]
     constants = [item for module in (cublas, cufft, cusolver, nccl) for item in module.C.__members__.items()]
     constants += binding.DATA_TYPES.values()
     constants += [(f"{OUT_OF_MEMORY[x.name]}_ALLOC_FAILED", x.out_of_memory) for x in LIBRARIES if x.out_of_memory]
@@ -74,7 +77,9 @@ def check_headers():
     for name, _ in cublas.Choice._fields_:
         claims.append(f"offsetof(cublasLtMatmulHeuristicResult_t, {name}) == {getattr(cublas.Choice, name).offset}")
     lines = [*(f"#include <{name}>" for name in HEADERS), PROLOGUE, *(f"static_assert({x});" for x in claims)]
-    folders = [f"-I{x}" for root in nvidia.__path__ for end in ("include", "include/cccl") for x in Path(root).glob(f"*/{end}")]
+    folders = [
+        f"-I{x}" for root in nvidia.__path__ for end in ("include", "include/cccl") for x in Path(root).glob(f"*/{end}")
+    ]
     command = ["c++", "-std=c++17", "-fsyntax-only", "-w", *folders, "-xc++", "-"]
     subprocess.run(command, input="\n".join(lines), text=True, check=True)
     return f"{len(claims)} prototypes, constants and offsets agree with the headers"
@@ -110,7 +115,9 @@ def _load_stub_driver():
     names = set(re.findall(r"\bcu[A-Z]\w+", header.read_text()))
     with tempfile.TemporaryDirectory() as folder:
         command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", f"{folder}/stub.so"]
-        subprocess.run(command, input="".join(f"int {name}() {{ return 34; }}" for name in names), text=True, check=True)
+        subprocess.run(
+            command, input="".join(f"int {name}() {{ return 34; }}" for name in names), text=True, check=True
+        )
         ctypes.CDLL(f"{folder}/stub.so")
 
 
@@ -136,12 +143,19 @@ def check_graphs():
         return run, [np.zeros((8, 32, *[12] * spatial), dtype), np.zeros((64, 32 // groups, *[3] * spatial), dtype)]
 
     def attention(dtype, causal, heads):
-        return lambda *args: fused_attention(*args, 0.125, causal), [np.zeros((2, 256, n, 64), dtype) for n in (8, heads, heads)]
+        return lambda *args: fused_attention(*args, 0.125, causal), [
+            np.zeros((2, 256, n, 64), dtype) for n in (8, heads, heads)
+        ]
 
     half = jax.numpy.bfloat16
-    programs = [convolution(*x) for x in [("f4", 1, 1, 2), (half, 2, 1, 2), ("f2", 2, 4, 2), ("f8", 2, 1, 1), ("f4", 2, 1, 3)]]
+    programs = [
+        convolution(*x) for x in [("f4", 1, 1, 2), (half, 2, 1, 2), ("f2", 2, 4, 2), ("f8", 2, 1, 1), ("f4", 2, 1, 3)]
+    ]
     programs += [attention(half, True, 8), attention("f2", False, 2)]
-    with mock.patch.object(cudnn, "frontend", lambda: SimpleNamespace(**vars(real) | {"pygraph": Graph})), jax.enable_x64():
+    with (
+        mock.patch.object(cudnn, "frontend", lambda: SimpleNamespace(**vars(real) | {"pygraph": Graph})),
+        jax.enable_x64(),
+    ):
         from cotan._backends.cuda import libraries
         from cotan._backends.cuda.lowering import Lowering
 
