@@ -8,11 +8,11 @@ from cotan._compiler.lower import is_short_reduction
 
 OPAQUE = frozenset(("dot", "loop", "cond", "host", "foreign", "barrier"))  # they take whole buffers
 SMALL = 16  # elements up to which an array may live in registers
-_MAX_COST, _MAX_DEPTH = 600, 40  # of one fused expression
+_MAX_COST, MAX_DEPTH = 600, 40  # of one fused expression
 _GATHER = 12  # cycles
-_LONG_WAIT = 60  # nodes
+LONG_WAIT = 60  # nodes
 # How the kernels reach a node, when it is not by one path from one kernel.
-_SHARED, _REPEATED = "shared", "repeated"
+SHARED, REPEATED = "shared", "repeated"
 # The nodes in memory that something reads, each with whether it is read only at the position being computed.
 Reads = dict[Node, bool]
 
@@ -76,19 +76,19 @@ class Fusion:
         reach: dict[Node, Any] = {}
         for node in reversed(nodes):
             path = reach.get(node)
-            if _must_store(node) or node in self._needed or (path in (_SHARED, _REPEATED) and not _is_free(node)):
+            if _must_store(node) or node in self._needed or (path in (SHARED, REPEATED) and not _is_free(node)):
                 path = (node, None)
             last_use = self._last_use.get(node, node.id) if _is_free(node) else node.id
             for number, arg in enumerate(node.args):
                 self._last_use[arg] = max(last_use, self._last_use.get(arg, 0))
                 via = path
                 if _repeats(node, number):
-                    via = _REPEATED
+                    via = REPEATED
                 elif type(path) is tuple and not _keeps_position(node, number):
                     via = (path[0], node)
                 before = reach.setdefault(arg, via)
-                if before != via and before != _REPEATED:
-                    reach[arg] = via if via == _REPEATED else _SHARED
+                if before != via and before != REPEATED:
+                    reach[arg] = via if via == REPEATED else SHARED
         return reach
 
     def _is_in_memory(self, node: Node) -> bool:
@@ -146,16 +146,16 @@ class Fusion:
             return False
         if node.op == "view" and node.args[0] in self._overwritten and 4 * node.size <= node.args[0].size:
             return True  # reading it later would force a copy of the whole source
-        if cost > _MAX_COST or self._depth[node] > _MAX_DEPTH:
+        if cost > _MAX_COST or self._depth[node] > MAX_DEPTH:
             return True
-        if _is_free(node) or reach not in (_SHARED, _REPEATED):
+        if _is_free(node) or reach not in (SHARED, REPEATED):
             return False
         if node.size <= SMALL or node.op == "pad":
             return True
         inputs = sum(leaf.nbytes for leaf in reads)
         if 8 * inputs <= node.nbytes:
-            return cost > (3 if reach == _REPEATED else 12)
-        if reach == _REPEATED:
+            return cost > (3 if reach == REPEATED else 12)
+        if reach == REPEATED:
             # Narrow numbers are quicker to read and widen each time than to read wide.
             return cost > 3 or 3 * inputs > 2 * node.nbytes or node.nbytes < 64 << 10
         # Recomputing must not keep more memory in use than storing would.
@@ -164,5 +164,5 @@ class Fusion:
         if cost <= 8:
             return inputs > (2.25 if keeps_nothing else 1.25) * node.nbytes
         # A large value that waits long for its last use, as a residual does, would go out to main memory and back.
-        waits = node.nbytes >= 2 << 20 and self._last_use[node] > node.id + _LONG_WAIT
+        waits = node.nbytes >= 2 << 20 and self._last_use[node] > node.id + LONG_WAIT
         return not (waits and cost <= 48 and keeps_nothing and inputs <= 1.25 * node.nbytes)

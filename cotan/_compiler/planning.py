@@ -239,8 +239,10 @@ class BlockPlanner:
 
 
 class Planner:
+    fusion_type = Fusion
+
     def __init__(self, nodes: list[Node], graph: Graph, machine: Machine, donated: Sequence[int]) -> None:
-        self.machine, self.donated, self.fusion = machine, donated, Fusion(nodes, graph)
+        self.machine, self.donated, self.fusion = machine, donated, self.fusion_type(nodes, graph)
         self.buffers = {x: Buffer(x.dtype, x.size, graph.main, "input", x.attr) for x in graph.main.params}
         constants = [node for node in nodes if node.op == "data"]
         self.buffers |= {x: Buffer(x.dtype, x.size, graph.main, "constant", n) for n, x in enumerate(constants)}

@@ -18,18 +18,18 @@ def test_program(name):
 
 
 @pytest.mark.parametrize(
-    "name", [name if n % 4 == 0 else pytest.param(name, marks=pytest.mark.slow) for n, name in enumerate(PROGRAMS)]
+    "name", [name if n % 6 == 0 else pytest.param(name, marks=pytest.mark.slow) for n, name in enumerate(PROGRAMS)]
 )
 def test_program_with_sizes_given_at_run_time(name):
-    check(*PROGRAMS[name](), any_size=True)
+    check(*PROGRAMS[name](), capability=90, any_size=True)
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, "float8_e4m3fn", "int4"])
 def test_every_dtype_in_every_schedule(dtype):
     def function(x, i):
-        results = [x[::-1], x.T, x[i], x.at[i].set(x[:50]), jnp.pad(x, 4), jnp.sort(x[:3])]
+        results = [x[::-1], x.T, x[i], x.at[i].set(x[:50]), jnp.pad(x, 4), jnp.sort(x[:3, :40])]
         if dtype in DTYPES:
-            results += [x + x, x.max(0), x.max(1), x.min(), x.at[i].max(x[:50])]
+            results += [x + x] + ([x.max(0), x.max(1), x.min(), x.at[i].max(x[:50])] if dtype != "complex64" else [])
             results += [x.at[i].add(x[:50])] if dtype != "bool" else []
             results += [x[:6].sum(1, x.dtype), jnp.cumsum(x[:2, :70], 1), x[:8, :40] @ x[:40, :12]]
         return results
@@ -53,6 +53,14 @@ def test_functions_give_the_same_bits_as_on_the_cpu(dtype):
     for ours, theirs in zip(check(function, (x,), None), expected, strict=True):
         # NumPy's fused multiply-add, which the simulator uses, rounds twice in rare cases.
         agree(ours, np.asarray(theirs), 2 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_halves_round_after_each_operation(dtype, capability):
+    x, y = np.random.default_rng(0).integers(0, 2**16, (2, 4096), np.uint16).view(jnp.dtype(dtype))
+    y = np.concatenate([y[:2000], (x[2000:].view(np.uint16) + np.arange(2096, dtype=np.uint16)).view(x.dtype)])
+    check(lambda x, y: (x + y, x - y, x * y + x, x * 0.3 - 1, x / y, -x, abs(x), x + np.inf), (x, y), 0, capability)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -1,11 +1,16 @@
 """Running a device plan on the simulator, with each buffer checked by itself, and assembling its PTX."""
 
+import functools
 import importlib.metadata
+import pathlib
 import re
 import subprocess
+import sys
+import tempfile
 
 import ml_dtypes  # noqa: F401  (for the name "bfloat16")
 import numpy as np
+import pytest
 
 import cotan
 from cotan._backends.cuda import grouping, kernel_code, launching, plan, products, schedule, work
@@ -97,14 +102,21 @@ def interpreted(jaxpr, inputs):
         return [np.asarray(x) for x in jaxpr(*inputs)]
 
 
-def assemble(ptx, capability, folder):
+@functools.cache
+def _ptxas():
+    if sys.platform == "darwin":
+        pytest.skip("NVIDIA has no assembler for macOS")
+    return next(file.locate() for file in importlib.metadata.files("nvidia-cuda-nvcc") if file.stem == "ptxas")
+
+
+def assemble(ptx, capability, optimisation=3):
     """Have NVIDIA's assembler compile some PTX. Gives the bytes of registers that it spilled."""
-    files = importlib.metadata.files("nvidia-cuda-nvcc")
-    (program,) = (file.locate() for file in files if file.stem == "ptxas")
-    source = folder / "kernels.ptx"
-    source.write_text(ptx)
-    command = [program, f"-arch=sm_{capability}", "-v", "-o", folder / "kernels.cubin", source]
-    done = subprocess.run(command, capture_output=True, text=True)
+    if not ptx:
+        return 0
+    with tempfile.TemporaryDirectory() as folder:
+        pathlib.Path(folder, "kernels.ptx").write_text(ptx)
+        command = [_ptxas(), f"-arch=sm_{capability}", f"-O{optimisation}", "-v", "kernels.ptx"]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
     return sum(map(int, re.findall(r"(\d+) bytes spill stores", done.stderr)))
 
@@ -112,9 +124,9 @@ def assemble(ptx, capability, folder):
 def shrunken(monkeypatch, variant):
     """Schedule for a tiny GPU, so that small programs take the paths that otherwise only huge ones do."""
     limits = {"PROCESSORS": 2, "ENOUGH_BLOCKS": 8, "LAUNCH_CYCLES": (4, 40, 400)[variant % 3], "THREADS": 64}
-    limits |= {"_TILE_POINTS": 128, "_WORTH_PADDING": 0}
+    limits |= {"_TILE_BYTES": 512, "_WORTH_PADDING": 0}
     if variant % 2:
-        limits |= {"_NARROW": 0, "_MOST_BLOCKS": 5, "_SHARED_BYTES": 600, "_LONGEST_CHAIN": 2}
+        limits |= {"_NARROW": 0, "_MOST_BLOCKS": 5, "SHARED_BYTES": 600, "_LONGEST_CHAIN": 2}
     for module in (grouping, kernel_code, launching, products, schedule, work):
         for name in limits.keys() & vars(module).keys():
             monkeypatch.setattr(module, name, limits[name])

@@ -4,8 +4,10 @@ import numpy as np
 
 import cotan
 import cotan.numpy as jnp
+import simulated_gpu
 from cotan import lax
-from simulated_gpu.machine import interpreted, lowered, simulate
+from cotan._backends.cuda.plan import Gpu
+from simulated_gpu.machine import assemble, interpreted, lowered, simulate
 
 PROGRAMS = {}
 
@@ -24,13 +26,24 @@ def agree(ours, theirs, tolerance):
     np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance * scale)
 
 
-def check(function, args, tolerance=0, **options):
-    """Simulate a function and, unless the tolerance is None, compare its results with the interpreter's."""
+def _on_hardware(lowering, args):
+    with simulated_gpu.gpus():
+        results = cotan.jit(lowering.jaxpr, donate_argnums=lowering.donated)(*map(jnp.array, args))
+        return list(map(np.asarray, results))
+
+
+def check(function, args, tolerance=0, capability=80, **options):
+    """Simulate and assemble a function and, unless the tolerance is None, compare its results with the interpreter's.
+
+    PTX for one capability is also valid for later ones. Under `make test-gpu`, the results are a real GPU's.
+    """
     with cotan.enable_x64(True):
-        lowering = lowered(function, *args, **options)
-        results = simulate(lowering, args)
+        lowering = lowered(function, *args, gpu=Gpu(capability), **options)
+        results = (_on_hardware if simulated_gpu.IS_REAL else simulate)(lowering, args)
         for pair in zip(results, interpreted(lowering.jaxpr, args), strict=True) if tolerance is not None else ():
             agree(*pair, tolerance)
+        for target in {capability, 90}:
+            assemble(lowering.text("ptx"), target, optimisation=0)
     return results
 
 

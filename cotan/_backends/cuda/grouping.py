@@ -5,6 +5,7 @@ no row needs another's results: each block then takes some rows through all of t
 that is too small to be worth a second launch.
 """
 
+import bisect
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ _MOST_BUFFERS = 400  # a kernel's arguments must fit in 4 KB
 _MOST_CODE = 6000  # instructions; `ptxas` takes more than linear time on one kernel
 _REPEATED_POINTS = 64  # up to which every block may do a kernel's work for itself
 _SWEPT_BYTES = 16 << 10
+_CACHED_BYTES = 64 << 10
+_SMALL_HOSTS = 4  # launches that a small kernel tries to join
 _UNKNOWN_LENGTH = 100
 
 
@@ -221,37 +224,55 @@ def _resident(step: steps.Nested, block: Block) -> list[Step] | None:
     return [*before, group]
 
 
+_Position = tuple[int, int]
+_START = (0, 0)
+
+
 class _Sequence:
-    """The launches of one block, to which steps are added in order."""
+    """The launches of one block, by positions that sort in their order. Small ones are slipped in between others."""
 
     def __init__(self, block: Block) -> None:
-        self.block, self.placed = block, list[Step]()
-        self.last_read: dict[Buffer, int] = {}
-        self.last_write: dict[Buffer, int] = {}
-        self.last_small = -1
+        self.block, self.placed = block, dict[_Position, Step]()
+        self.last_read: dict[Buffer, _Position] = {}
+        self.last_write: dict[Buffer, _Position] = {}
+        self.small: list[_Position] = []
+
+    def _earliest(self, group: Group) -> _Position:
+        """The last launch that a group must not come before."""
+        written = [self.last_write.get(x, _START) for x in group.shares]
+        return max(written + [self.last_read.get(x, _START) for x in group.writes], default=_START)
+
+    def _reads_alike(self, group: Group, buffer: Buffer) -> bool:
+        """Whether each row of a group would find in the cache what the buffer's last reader has just read."""
+        last = self.placed[self.last_read[buffer]]
+        is_large = buffer.nbytes >= _CACHED_BYTES
+        return is_large and isinstance(last, Group) and last.shares[buffer].meet(group.shares[buffer]).rows > 1
 
     def _join(self, group: Group) -> bool:
-        """Move a group into the last launch that it must follow, or into a later one that reads the same data."""
-        hazards = [self.last_write.get(x, -1) for x in group.shares] + [self.last_read.get(x, -1) for x in group.writes]
-        earliest = max(hazards, default=-1)
-        siblings = [self.last_read.get(x, -1) for x in group.reads if x.nbytes >= 1 << 16]
-        for position in sorted({n for n in (earliest, *siblings, self.last_small) if n >= max(earliest, 0)}):
-            if isinstance(host := self.placed[position], Group) and host.absorb(group):
+        """Move a group into the launch that it waits for, or a later one that reads the same data or is small."""
+        earliest = self._earliest(group)
+        siblings = [self.last_read[x] for x in group.reads if x in self.last_read and self._reads_alike(group, x)]
+        small = self.small[bisect.bisect(self.small, earliest) :][:_SMALL_HOSTS]
+        for position in sorted({n for n in (earliest, *siblings, *small) if n >= earliest}):
+            if isinstance(host := self.placed.get(position), Group) and host.absorb(group):
                 self._record(group, position)
                 return True
         return False
 
-    def _record(self, step: Step, position: int) -> None:
-        self.last_read.update({x: max(position, self.last_read.get(x, -1)) for x in step.reads})
+    def _record(self, step: Step, position: _Position) -> None:
+        self.last_read.update({x: max(position, self.last_read.get(x, _START)) for x in step.reads})
         self.last_write.update(dict.fromkeys(step.writes, position))
 
     def append(self, step: Step) -> None:
         if isinstance(step, Group) and self._join(step):
             return
+        position = len(self.placed) + 1, 0
         if isinstance(step, Group) and step.slowest < LAUNCH_CYCLES:
-            self.last_small = len(self.placed)
-        self._record(step, len(self.placed))
-        self.placed.append(step)
+            # Done as early as it can be, it will not come between two kernels that could share a launch.
+            position = self._earliest(step)[0], len(self.placed) + 1
+            bisect.insort(self.small, position)
+        self.placed[position] = step
+        self._record(step, position)
 
     def _sweep(self, work: Work) -> bool:
         """Sum over rows in the launch that has them at hand, as a normalisation's gradient does for its gain."""
@@ -315,4 +336,4 @@ def grouped(items: Sequence[Step], block: Block) -> list[Step]:
     sequence = _Sequence(block)
     for step in items:
         sequence.add(step)
-    return sequence.placed
+    return [sequence.placed[position] for position in sorted(sequence.placed)]

@@ -12,10 +12,12 @@ from cotan._backends.cuda.access import Integer, Integers, Memory
 from cotan._backends.cuda.launching import BlockProgram, Choose, Place, Repeat, Stage
 from cotan._backends.cuda.operations import Operations
 from cotan._backends.cuda.stage_code import Threads, emit_stage
+from cotan._backends.cuda.work import PROCESSORS, WARP
 from cotan._compiler import index as ix
 from cotan._compiler.kernel import index_in
 
 _PACKED = 128  # programs of one thread each that share a block
+_RESIDENT = 1024  # threads on one multiprocessor
 _NARROW = 2**31 - 2**24  # positions below which 32 bits are enough, with room for a tile that runs over the end
 
 
@@ -145,7 +147,11 @@ class Module:
             if size
         )
         text += f"define ptx_kernel void @kernel({', '.join(parameters)}) "
-        text += f'nounwind "nvvm.maxntid"="{threads}" {{\n{body}\n}}\n'
+        # Left to itself, `ptxas` spills registers to fit more blocks. Light kernels get 64 each, and others all.
+        is_light = program.threads >= 4 * WARP and all(stage.schedule.is_light for stage in stages_in(program.body))
+        is_light &= self.any_size or program.blocks > PROCESSORS
+        text += f'nounwind "nvvm.maxntid"="{threads}" "nvvm.minctasm"="{_RESIDENT // threads if is_light else 1}" '
+        text += f"{{\n{body}\n}}\n"
         name = self._names.setdefault(text, f"kernel{len(self._names)}")
         blocks = -(-program.blocks // kernel.packed)
         return plan.Launch(name, blocks, threads, sum(arrays.values()), (), tuple(kernel.integers.sizes))

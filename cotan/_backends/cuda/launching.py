@@ -12,10 +12,10 @@ from cotan._compiler import elements, steps
 from cotan._compiler.memory import buffers_of
 from cotan._compiler.steps import Buffer, Step
 
-_SHARED_BYTES = 40 << 10  # of the 48 KB that any launch may have; reductions use the rest
+SHARED_BYTES = 40 << 10  # of the 48 KB that any launch may have; reductions use the rest
 _STAGED_BYTES = 16 << 10
 _PRIVATE_ELEMENTS = 64
-_TILE_POINTS = 2048
+_TILE_BYTES = 16 << 10  # of its largest array, which a block should be loading at once to keep memory busy
 _MOST_BLOCKS = 1 << 20
 _OWN_BYTES = 256 << 20
 
@@ -131,22 +131,26 @@ class _Launch:
     def _choose_tiles(self) -> None:
         group, rows = self.group, self.group.rows
         points = max([work.points // (1 if work in group.whole else rows) for work in self.works], default=1)
+        largest = max(self.used, key=lambda x: (x.size, x not in self.inside), default=None)
+        enough = _TILE_BYTES // max(elements.BYTES[largest.dtype] if largest else 4, 2)
         self.tile = 1
         if group.counter is None:
             # A loop's steps wait for each other, so it wants more blocks with less to do.
-            most = (THREADS if self.loops else _TILE_POINTS) // points
+            most = (THREADS if self.loops else enough) // points
             spread = max(rows // (ENOUGH_BLOCKS if group.partials else PROCESSORS), WARP * 2 // points)
             self.tile = min(power_below(min(most, spread, rows // ENOUGH_BLOCKS if group.partials else most)), rows)
             moments = range(len(group.items))
             most = max(sum(x.nbytes for x, (first, last) in self.lives.items() if first <= n <= last) for n in moments)
-            while self.tile > 1 and most * self.tile > rows * _SHARED_BYTES // 2:
+            while self.tile > 1 and most * self.tile > rows * SHARED_BYTES // 2:
                 self.tile //= 2
         self.tiles = -(-rows // self.tile)
         self.blocks = ENOUGH_BLOCKS if group.partials else min(self.tiles, _MOST_BLOCKS)
         points *= self.tile
-        each = 1 if self.loops else min(8, power_below(points * self.blocks // (ENOUGH_BLOCKS * THREADS)))
+        each = (
+            1 if self.loops else min(enough // THREADS, power_below(points * self.blocks // (ENOUGH_BLOCKS * THREADS)))
+        )
         heavy = any(len(work.kernel.ops) > 64 for work in self.works) or group.code > 1000
-        most = THREADS if heavy or (points <= 4 * _TILE_POINTS and self.tiles >= PROCESSORS) else 2 * THREADS
+        most = THREADS if heavy or group.partials else 2 * THREADS
         self.threads = 1 if points == 1 else min(max(power_above(points // each), WARP), most)
 
     def _argument(self, buffer: Buffer, space: str = "global", size: int | None = None) -> Place:
@@ -158,7 +162,7 @@ class _Launch:
         self.variables += 1
         return Place("private", self.variables, buffer.dtype, buffer.size)
 
-    def _near(self, buffer: Buffer, whole: bool, most: int = _SHARED_BYTES) -> Place | None:
+    def _near(self, buffer: Buffer, whole: bool, most: int = SHARED_BYTES) -> Place | None:
         """A place in registers or shared memory for all of a buffer or for one tile's part, if there is room."""
         share, rows, part = self.group.shares[buffer], self.group.rows, 0
         if not whole and self.tiles > 1:
@@ -172,7 +176,7 @@ class _Launch:
         for other in sorted(taken):
             if _overlap(place, other):
                 place = place._replace(at=other.at + _nbytes(other) + -_nbytes(other) % VECTOR_BYTES)
-        if _nbytes(place) > most or place.at + _nbytes(place) > _SHARED_BYTES:
+        if _nbytes(place) > most or place.at + _nbytes(place) > SHARED_BYTES:
             return None
         self.shared = max(self.shared, place.at + _nbytes(place))
         return place

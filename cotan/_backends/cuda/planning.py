@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cotan._backends.cuda import plan
+from cotan._backends.cuda.fusion import Fusion
 from cotan._backends.cuda.grouping import Branch, Group, Loop, grouped
 from cotan._backends.cuda.launching import BlockProgram, block_program
 from cotan._backends.cuda.merging import MergePass
@@ -34,6 +35,13 @@ def _cuts(node: Node) -> Sequence[int]:
     shape, kept = node.args[0].shape, iter(ix.row_major(node.shape))
     strides = [0 if axis in node.attr[1] else next(kept) for axis in range(len(shape))]
     return ix.row_major(ix.merge_axes(shape, strides)[0])
+
+
+class _Outside(Step):
+    """A product, a library's routine or a callback."""
+
+    def __init__(self, node: Node, buffers: list[Buffer], writes: Sequence[Buffer]) -> None:
+        self.node, self.buffers, self.reads, self.writes = node, buffers, set(buffers), set(writes)
 
 
 class _BlockPlanner(planning.BlockPlanner):
@@ -73,17 +81,17 @@ class _BlockPlanner(planning.BlockPlanner):
 
 
 class _Planner(planning.Planner):
-    any_size = False
+    fusion_type, any_size = Fusion, False
 
     def opaque_step(self, node: Node, args: list[Buffer]) -> Step:
         outputs = [buffer.resolved() for buffer in self.outputs_of[node]]
         if node.op == "dot":
             out = self.buffers[node].resolved()
-            return steps.External(node, [out, *args[:2]], [out])
+            return _Outside(node, [out, *args[:2]], [out])
         if node.op == "foreign" and isinstance(node.attr[0], MergePass):
             return node.attr[0].work(args)
         if node.op in ("host", "foreign"):
-            return steps.External(node, args + outputs * (node.op == "host"), outputs)
+            return _Outside(node, args + outputs * (node.op == "host"), outputs)
         if node.op == "barrier":
             return steps.Barrier(args)
         for buffer in outputs:
@@ -138,8 +146,8 @@ class Launches:
 
             if isinstance(step, Group):
                 return [launch(self.programs[step], tuple(map(memory, step.buffers)))]
-            if isinstance(step, steps.External):
-                return [self._external(step.target, tuple(map(memory, step.buffers)))]
+            if isinstance(step, _Outside):
+                return [self._external(step.node, tuple(map(memory, step.buffers)))]
             if isinstance(step, Branch):
                 return [plan.Branch(memory(step.index), tuple(block(items, traded) for items in step.branches))]
             if not isinstance(step, Loop):

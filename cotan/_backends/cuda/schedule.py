@@ -9,8 +9,8 @@ from cotan._compiler import elements
 from cotan._compiler.kernel import Kernel, stride_along
 
 VECTOR_BYTES = 16
-_LONGEST_BODY = 640  # instructions, after unrolling
-_MOST_LOADS = 48  # elements that a thread holds at once, which must fit in its registers
+_LONGEST_BODY = 960  # instructions, after unrolling
+_MOST_LOADS = 192  # bytes that a thread holds at once, which must fit in its registers
 _REGISTER_TILE = 4
 
 
@@ -33,10 +33,17 @@ class Schedule(NamedTuple):
     def count(self, axes: tuple[int, ...]) -> int:
         return math.prod(self.kernel.extents[axis] for axis in axes)
 
+    @property
+    def is_light(self) -> bool:
+        """Whether a thread should manage with 64 registers."""
+        kernel = self.kernel
+        totals = {write[:2]: elements.BYTES[kernel.slots[write.slot][0]] for write in kernel.writes if write.reduces}
+        held = _loads(kernel) * min(self.batch, math.prod(kernel.extents)) + sum(totals.values())
+        return held <= _MOST_LOADS * 2 // 3 and not any(op.name == "routine" and op.dtype == "f64" for op in kernel.ops)
+
 
 def _loads(kernel: Kernel) -> int:
-    """The registers that a kernel's loads fill."""
-    return sum(-(-elements.BYTES[op.dtype] // 4) for op in kernel.ops if op.name == "load") or 1
+    return sum(max(elements.BYTES[op.dtype], 2) for op in kernel.ops if op.name == "load") or 1
 
 
 def _vector_width(work: Work) -> int:
@@ -45,7 +52,10 @@ def _vector_width(work: Work) -> int:
     if axis is None or any(write.combine and not write.reduces for write in kernel.writes):
         return 1
     masks = kernel.dependencies()
-    strides = [(stride_along(position, axis, masks), kernel.slots[slot][0]) for slot, position in kernel.accesses()]
+    streams = [access for access in kernel.accesses() if 8 * kernel.slots[access[0]][1] >= work.points]
+    strides = [
+        (stride_along(position, axis, masks), kernel.slots[slot][0]) for slot, position in streams or kernel.accesses()
+    ]
     widths = [abs(stride) * elements.BYTES[dtype] for stride, dtype in strides if stride in (-2, -1, 1, 2)]
     most = min(_LONGEST_BODY // work.nest.cost, _MOST_LOADS // _loads(kernel))
     return math.gcd(power_below(min(VECTOR_BYTES // max(widths, default=VECTOR_BYTES), most)), kernel.extents[axis])
@@ -108,7 +118,7 @@ def in_rows(work: Work, tile: int, rows: int, threads: int, sweeps: bool = False
     """The schedule by which a block does `tile` of the `rows` rows of a kernel."""
     nest, across = work.nest, _is_across(work)
     role = nest.summed if sweeps else nest.kept
-    width = min(_vector_width(work), power_below(work.points // rows * tile // threads))
+    width = min(_vector_width(work), power_above(-(-work.points // rows * tile // threads)))
     if nest.fastest in role:
         width = math.gcd(width, work.count(role) // rows * tile)
     kernel = _widened(work, width, threads * rows // tile)

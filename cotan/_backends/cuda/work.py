@@ -17,10 +17,10 @@ PROCESSORS = 132
 ENOUGH_BLOCKS = 4 * PROCESSORS
 LAUNCH_CYCLES = 4000  # what one more kernel costs, however small
 WARP, THREADS = 32, 256
-_GATHER = 12  # instructions that an index found at run time is worth
+_COSTS = {"clamp": 16, "to_bfloat16": 1, "from_bfloat16": 0, "from_float16": 0}  # a clamp stands for its gather
 _NEAR = 4  # the largest stride at which a warp still uses much of each cache line
 _LONGEST_CHAIN = 2048  # terms that one thread adds one after another, so that rounding errors stay small
-_TILE, _TILE_BYTES = 32, 32 << 10
+_TILE, _TRANSPOSED_BYTES = 32, 32 << 10
 
 
 def power_above(n: int) -> int:
@@ -47,7 +47,7 @@ def _summed_axes(kernel: Kernel, write: Write) -> tuple[int, ...]:
 
 
 def _cost(op: Op) -> int:
-    return _GATHER if op.name == "clamp" else cost_of(op.name, op.attr)
+    return _COSTS[op.name] if op.name in _COSTS else cost_of(op.name, op.attr)
 
 
 def _waste(kernel: Kernel, axis: int, masks: Sequence[int]) -> float:
@@ -209,7 +209,7 @@ def through_tiles(work: Work, block: Block) -> list[Work] | None:
     side = _TILE * (2 if size < 4 else 1)
     high, wide = (min(side, power_above(kernel.extents[axis])) for axis in (across, last))
     pitch = high + max(4 // size, 1)  # so that a column is spread over the banks
-    loads = loads[: _TILE_BYTES // (wide * pitch * size)]
+    loads = loads[: _TRANSPOSED_BYTES // (wide * pitch * size)]
     lengths = {across: high, last: wide}
     counts = [-(-extent // lengths.get(axis, 1)) for axis, extent in enumerate(kernel.extents)]
     tiles = [Buffer(kernel.ops[n].dtype, math.prod(counts) * wide * pitch, block) for n in loads]

@@ -52,6 +52,8 @@ def widen(w: Walker, x: Node, dtype: DType) -> Node:
     """The values that a narrow dtype's bits stand for."""
     if (wide := wide_dtype(dtype)) == dtype:
         return x
+    if dtype.name in _HALVES and x.op == "const":
+        return w.graph.const(float(np.uint16(x.attr).view(dtype)), "f32", x.shape)
     if dtype.name in _HALVES:
         return w.graph.apply("from_" + dtype.name, x, dtype="f32")
     return w.graph.apply("routine", x, dtype=elements.NATIVE[wide], attr=_recoder(dtype, True))

@@ -1,0 +1,40 @@
+"""NVIDIA's assembler compiles the benchmarks' kernels without spilling. `check` assembles all the others."""
+
+import importlib
+import pathlib
+
+import pytest
+from simulated_gpu.machine import assemble, lowered
+
+import cotan
+import cotan.numpy as jnp
+from cotan._backends.cuda.plan import Gpu
+
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(pathlib.Path(__file__).parents[2] / "bench")
+    library, workloads, gpu_workloads = map(importlib.import_module, ("library", "workloads", "gpu_workloads"))
+BUILDERS = library.WORKLOADS | {f"{name} at GPU size": build for name, build in gpu_workloads.PROGRAMS.items()}
+_LONG = "gpt2_small_step at GPU size", "sort at GPU size"
+
+
+def _cases():
+    for name in BUILDERS:
+        yield pytest.param(name, 90, marks=[pytest.mark.slow] * (name in _LONG))
+        yield pytest.param(name, 80, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("name, capability", list(_cases()))
+def test_no_spills(name, capability, monkeypatch):
+    # The arguments are only traced, since at GPU size they would take gigabytes.
+    for module in library, gpu_workloads:
+        monkeypatch.setattr(module, "normal", lambda *shape, scale=1: jnp.zeros(shape))
+    monkeypatch.setattr(gpu_workloads, "np", jnp)
+    functions = []
+
+    def arguments():
+        function, args = BUILDERS[name]()
+        functions.append(function)
+        return args
+
+    types = cotan.eval_shape(arguments)
+    assert assemble(lowered(*functions, *types, gpu=Gpu(capability)).text("ptx"), capability) == 0
