@@ -5,7 +5,7 @@ from typing import Any
 
 from cotan._backends.cuda.launching import SHARED_BYTES
 from cotan._compiler import fusion
-from cotan._compiler.graph import Graph, Node
+from cotan._compiler.graph import Graph, Node, base
 
 _CACHED_BYTES = 8 << 20
 _RECOMPUTED = 80  # instructions that take no longer than storing and loading one element
@@ -31,7 +31,7 @@ class Fusion(fusion.Fusion):
             return False
         if node.op in ("from_bfloat16", "from_float16") and node.size > fusion.SMALL:
             (narrow,) = node.args
-            if self._is_in_memory(narrow):
+            if self._is_in_memory(base(narrow)):
                 return False
             if narrow.op.startswith("to_") and self._uses[narrow] == 1:
                 self._store(narrow)  # which is half the size
