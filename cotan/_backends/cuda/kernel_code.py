@@ -1,7 +1,6 @@
 """Block programs as the kernels of one LLVM module."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -34,7 +33,7 @@ def _largest_position(program: BlockProgram) -> int:
     places = [place for stage in stages for place in stage.places if place is not None]
     sizes = [place.size * (program.blocks if place.space == "own" else 1) for place in places]
     kernels = [stage.schedule.kernel for stage in stages]
-    sizes += [math.prod(kernel.extents) * len(kernel.writes) for kernel in kernels]
+    sizes += [how.count(axes) for how, _ in stages for axes in (how.kept, how.summed)]
     sizes += [op.attr[1] for kernel in kernels for op in kernel.ops if op.name == "within"]
     sizes += [_reach(position) for kernel in kernels for op in kernel.ops if (position := index_in(op)) is not None]
     sizes += [_reach(write.position) for kernel in kernels for write in kernel.writes]
