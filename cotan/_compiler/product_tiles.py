@@ -1,5 +1,6 @@
 """How a product is cut up for registers, caches and threads."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -41,6 +42,7 @@ def _evened(total: int, most: int, multiple: int = 1) -> int:
     return multiple * _parts(_parts(total, _parts(total, max(most, 1))), multiple)
 
 
+@functools.lru_cache(maxsize=1024)
 def _register_tile(rows: int, vectors: int, registers: int, widths: Sequence[int] = (4, 3, 2, 1)) -> tuple[int, int]:
     """Its rows and vectors. A small tile waits on loads and latency, and a large one wastes what is past the edge."""
 
@@ -64,6 +66,7 @@ def panel_width(dtype: str, rows: int, columns: int, machine: Machine) -> int:
     return lanes * _register_tile(sizes.estimate(rows), _parts(sizes.estimate(columns), lanes), machine.registers)[1]
 
 
+@functools.lru_cache(maxsize=1024)
 def tile_product(product: Product, machine: Machine) -> ProductTiles:
     batches, rows, columns, terms = map(sizes.estimate, product.sizes)
     rows = product.usual_rows or rows
