@@ -51,7 +51,9 @@ def first_pass(way):
     logging.getLogger(WAYS[way]).handlers = [handler]
     start = time.perf_counter()
     with jax.log_compiles(way != "jax"):
-        function = jax.jit(mlp, symbolic_shapes=(None, "b, _")) if way == "symbolic" else jax.jit(mlp)
+        function = (
+            jax.jit(mlp, compiler_options={"symbolic_shapes": (None, "b, _")}) if way == "symbolic" else jax.jit(mlp)
+        )
         results = [function(params, x).block_until_ready() for x in batches]
     seconds = time.perf_counter() - start
     return {"seconds": seconds, "compilations": sum(compiled), "results": np.concatenate(results).tolist()}
@@ -62,7 +64,7 @@ def steady():
     import cotan
 
     mlp, params, batches = prepare(cotan)
-    functions, times = [cotan.jit(mlp, symbolic_shapes=(None, "b, _")), cotan.jit(mlp)], []
+    functions, times = [cotan.jit(mlp, compiler_options={"symbolic_shapes": (None, "b, _")}), cotan.jit(mlp)], []
     for x in batches:
         samples = [[], []]
         for _ in range(5):

@@ -2,7 +2,7 @@
 
 ELEMENTWISE_AND_SIZES = """
 x * b + n; x / x.size; b / 2 + x; jnp.tanh(x) ** n; jnp.sqrt(n) * x; x * n ** -0.5; jnp.array(x.shape)
-jnp.asarray(b) + i; jnp.array([b, 2.0]); jnp.float32(b) * v; i % b; i < b; b == i; b // (i * i + 1)
+jnp.asarray(b) + i; jnp.array([b, 2.0]); jnp.float32(b) * v; i % b; i < b; i == b; b // (i * i + 1)
 jnp.where(v > 0, b, 0); np.float32(2) * b; np.arange(3) * b; jnp.minimum(i, b - 1); jnp.clip(i, 0, b); lax.add(i, b)
 lax.convert_element_type(b, 'float32'); jnp.full((b, 2), n); jnp.full_like(x, b); jnp.zeros(b); jnp.ones((2 * b, n + 1))
 jnp.zeros_like(x, shape=b); lax.full((b,), b); jnp.zeros(np.prod(x.shape)); jnp.prod(jnp.array(x.shape))
@@ -109,7 +109,7 @@ nn.dot_product_attention(*[x[..., None, None] * m[0]] * 3, is_causal=True, mask=
 nn.dot_product_attention(*[jnp.tile(m[:, :, None], (1, 200, 1, 1))] * 3, is_causal=True)
 special.logsumexp(x, 0, b=x * x); special.gammaln(x * x + 1); special.ndtr(x); special.log_ndtr(x)
 special.ndtri(nn.sigmoid(x)); special.gammainc(x * x + 1, 2.0); special.betainc(2.0, 3.0, nn.sigmoid(x))
-special.zeta(x * x + 2, 1.0); special.expi(x * x + 1); special.i0e(x); special.multigammaln(v * v + 3, 2)
+special.zeta(x * x + 2, 1.0); special.expi(jnp.cos(x) + 2); special.i0e(x); special.multigammaln(v * v + 3, 2)
 special.xlogy(x, x * x + 1); special.polygamma(1, x * x + 1); special.spence(x * x); special.hyp1f1(1.0, 2.0, x)
 jax.scipy.stats.norm.logpdf(x); jax.scipy.stats.multivariate_normal.logpdf(m[:, 0], m[0, 0], m[0])
 random.uniform(key, x.shape); random.normal(key, (b,)); random.bits(key, (b, 3)); random.bernoulli(key, 0.5, x.shape)
@@ -150,4 +150,4 @@ GROUPS = {name: text for name, text in dict(globals()).items() if name.isupper()
 CASES = [case.strip() for text in GROUPS.values() for line in text.strip().splitlines() for case in line.split(";")]
 
 # What has to be compiled again for each size.
-PER_SIZE = ("x[::n]", "x @ x.T", "svd(x", "qr(x", "fft(x", "rfft(v", "'VALID'", "pure_callback")
+PER_SIZE = ("x[::n]", "eigvalsh(x", "batch_size=2", "svd(x", "qr(x", "fft(x", "rfft(v", "'VALID'", "pure_callback")

@@ -43,7 +43,10 @@ def assert_close(found, expected):
         b = cotan.numpy.asarray(b)
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         np.testing.assert_allclose(
-            a, b, rtol=2e-3, atol=2e-4 * max(1, np.nanmax(np.abs(np.asarray(b) * 1.0), initial=0))
+            a,
+            b,
+            rtol=2e-3,
+            atol=2e-4 * max(1, np.abs(np.nan_to_num(np.asarray(b) * 1.0, posinf=0, neginf=0)).max(initial=0)),
         )
 
 

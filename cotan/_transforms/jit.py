@@ -268,8 +268,6 @@ def jit(
     backend: str | None = None,
     inline: bool = False,
     compiler_options: dict[str, Any] | None = None,
-    symbolic_shapes: Any = None,
-    symbolic_constraints: Sequence[str] = (),
 ) -> Any:
     """Compile `fun` to native code, once for each combination of argument types and static arguments.
 
@@ -277,8 +275,8 @@ def jit(
     which may then write results into its memory. `in_shardings` and `out_shardings` say how the positional arguments
     and the results lie on a mesh. Without `fun`, this gives a decorator.
 
-    With `symbolic_shapes`, such as `(None, "b, _")`, one compilation serves every size of the named axes. It has an
-    entry for each argument, written as for `export.symbolic_args_specs`, which also explains `symbolic_constraints`.
+    With `compiler_options={"symbolic_shapes": (None, "b, _")}`, one compilation serves every size of the named axes.
+    That and the option "symbolic_constraints" are as for `export.symbolic_args_specs`. XLA's options are ignored.
     """
     if backend is not None:
         if device is not None:
@@ -295,12 +293,12 @@ def jit(
             from cotan._transforms.resharding import constrained
 
             function = constrained(function, static, in_shardings, out_shardings)
-        if symbolic_shapes is None:
+        if all(str(name).startswith("xla_") for name in compiler_options or ()):
             jitted = PjitFunction(function, static, donated, inline)
         else:
-            from cotan._transforms.symbolic_jit import SymbolicFunction
+            from cotan._transforms.symbolic_jit import with_options
 
-            jitted = SymbolicFunction(function, static, donated, inline, symbolic_shapes, symbolic_constraints)
+            jitted = with_options(compiler_options or {}, function, static, donated, inline)
         places = {x._device for x in tree_flatten((in_shardings, out_shardings))[0] if type(x) is SingleDeviceSharding}
         if device is not None or len(places) == 1:
             jitted._place = SingleDeviceSharding(device or places.pop())

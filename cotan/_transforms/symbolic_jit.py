@@ -1,7 +1,8 @@
-"""`jit` with `symbolic_shapes`, which traces and compiles once for every size."""
+"""`jit` with the option "symbolic_shapes", which traces and compiles once for every size."""
 
+import difflib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cotan._core.avals import ShapedArray
@@ -14,6 +15,7 @@ from cotan._transforms.jit import MAX_TRACES, PjitFunction, Signature, Staged
 from cotan._transforms.symbolic_specs import spec_for_each_leaf
 from cotan.lax._sized_call import for_shapes, sized_call_p
 
+_OPTIONS = ("symbolic_shapes", "symbolic_constraints")
 # Jitting a function again must find its traces, and so make the same sizes.
 _scope = functools.lru_cache(maxsize=64)(SymbolicScope)
 _shape = functools.lru_cache(maxsize=1024)(parse_shape)
@@ -22,16 +24,8 @@ _shape = functools.lru_cache(maxsize=1024)(parse_shape)
 class SymbolicFunction(PjitFunction):
     """A jitted function that has one trace for all the sizes that its shapes leave open."""
 
-    def __init__(
-        self,
-        fun: Callable[..., Any],
-        static: arguments.Selection,
-        donated: arguments.Selection,
-        inline: bool,
-        shapes: Any,
-        constraints: Sequence[str],
-    ) -> None:
-        super().__init__(fun, static, donated, inline)
+    def __init__(self, shapes: Any, constraints: Sequence[str], *parts: Any) -> None:
+        super().__init__(*parts)
         if not isinstance(shapes, (str, tuple, list)):
             raise TypeError(
                 f"symbolic_shapes must be a text, or a tuple with an entry for each argument; got {shapes}."
@@ -41,7 +35,7 @@ class SymbolicFunction(PjitFunction):
         self._sized: dict[Signature, Staged] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SymbolicFunction, (*super().__reduce__()[1], self._shapes, self._constraints)
+        return SymbolicFunction, (self._shapes, self._constraints, *super().__reduce__()[1])
 
     def _specs(self, signature: Signature) -> list[Any]:
         args, kwargs = signature.tree.unflatten(signature.avals)
@@ -100,6 +94,17 @@ class SymbolicFunction(PjitFunction):
         """Forget this function's traces and compiled code."""
         super().clear_cache()
         self._sized.clear()
+
+
+def with_options(options: Mapping[str, Any], *parts: Any) -> PjitFunction:
+    """The jitted function that `compiler_options` asks for. `parts` are the arguments of a `PjitFunction`."""
+    for name in options:
+        if name not in _OPTIONS and (meant := difflib.get_close_matches(str(name), _OPTIONS, 1, 0.55)):
+            raise ValueError(with_user_line(f"There is no compiler option {name!r}. Did you mean {meant[0]!r}?"))
+    shapes, constraints = map(options.get, _OPTIONS)
+    if shapes is None and constraints:
+        raise ValueError(with_user_line("The compiler option 'symbolic_constraints' needs 'symbolic_shapes' too."))
+    return PjitFunction(*parts) if shapes is None else SymbolicFunction(shapes, constraints or (), *parts)
 
 
 def _symbolic_part(jaxpr: ClosedJaxpr) -> ClosedJaxpr:

@@ -80,10 +80,10 @@ TRANSFORMATIONS = {
     "second order": lambda loss: jax.grad(lambda params, x: jax.grad(loss)(params, x)["w"].sum()),
     "vmap of grad": lambda loss: lambda params, x: jax.vmap(jax.grad(loss), (None, 0))(params, jnp.stack([x, -x])),
     "symbolic": lambda loss: jax.jit(
-        lambda p, x: jax.grad(loss)(p, jnp.tile(x, (2, 1))), symbolic_shapes=(None, "b, _")
+        lambda p, x: jax.grad(loss)(p, jnp.tile(x, (2, 1))), compiler_options={"symbolic_shapes": (None, "b, _")}
     ),
     "symbolic vmap": lambda loss: jax.jit(
-        lambda p, x: jax.vmap(loss, (None, 0))(p, x[:, None] * x), symbolic_shapes=(None, "b, _")
+        lambda p, x: jax.vmap(loss, (None, 0))(p, x[:, None] * x), compiler_options={"symbolic_shapes": (None, "b, _")}
     ),
 }
 

@@ -36,7 +36,7 @@ def transformer_loss(params, tokens):
 
 def test_a_transformer_and_its_gradient_compile_once():
     params = {"embedding": normal(11, 16), "blocks": {"qkv": normal(2, 16, 48) / 4, "up": normal(2, 16, 24) / 8}}
-    step = jax.jit(jax.value_and_grad(transformer_loss), symbolic_shapes=(None, "b, n"))
+    step = jax.jit(jax.value_and_grad(transformer_loss), compiler_options={"symbolic_shapes": (None, "b, n")})
     batches = [np.random.default_rng(0).integers(0, 11, size) for size in [(1, 2), (3, 17), (16, 64), (2, 131), (5, 1)]]
     with compilations() as messages:
         results = [step(params, tokens) for tokens in batches[:-1]]
@@ -55,7 +55,7 @@ TRANSFORMATIONS = {
 STAGED = {
     "jit": jax.jit,
     "grad of jit": lambda f: jax.grad(lambda w, x: jax.jit(f)(w, x).sum()),
-    "symbolic jit": lambda f: jax.jit(f, symbolic_shapes=("k, _", "rows, k")),
+    "symbolic jit": lambda f: jax.jit(f, compiler_options={"symbolic_shapes": ("k, _", "rows, k")}),
     "remat": lambda f: jax.grad(lambda w, x: jax.checkpoint(f)(w, x).sum()),
     "scan": lambda f: lambda w, x: jax.lax.map(lambda w: f(w, x), w[None]),
     "eval_shape": lambda f: lambda w, x: jnp.zeros_like(jax.eval_shape(f, w, x)),
@@ -65,7 +65,7 @@ STAGED = {
 @pytest.mark.parametrize("name", TRANSFORMATIONS | STAGED)
 def test_under_transformations(name):
     transform, w = (TRANSFORMATIONS | STAGED)[name], normal(4, 3)
-    function = transform(jax.jit(lambda w, x: layer(w, x), symbolic_shapes=(None, "b, _")))
+    function = transform(jax.jit(lambda w, x: layer(w, x), compiler_options={"symbolic_shapes": (None, "b, _")}))
     counts = []
     for size in 5, 1, 33, 5, 1, 5, 1:
         with compilations() as messages:
@@ -82,7 +82,7 @@ def test_a_custom_rule_that_uses_a_size_and_a_closure_over_a_tracer():
         return double(x) * by
 
     def loss(x, by):
-        return jax.jit(lambda x: scaled(x, by), symbolic_shapes="b")(x).sum()
+        return jax.jit(lambda x: scaled(x, by), compiler_options={"symbolic_shapes": "b"})(x).sum()
 
     for size in 2, 7:
         assert_close(jax.grad(loss, (0, 1))(jnp.ones(size), 3.0), (jnp.full(size, 3.0 * size), jnp.float32(size)))
@@ -93,7 +93,7 @@ def test_pytrees_keywords_statics_and_donation():
         return {"x": batch["x"] ** power * scale[:, None], "y": batch["y"].sum()}
 
     specs = ({"x": "b, ...", "y": "2*b"}, None, "b")
-    jitted = jax.jit(f, symbolic_shapes=specs, static_argnums=1, donate_argnums=0)
+    jitted = jax.jit(f, compiler_options={"symbolic_shapes": specs}, static_argnums=1, donate_argnums=0)
     for size in 3, 8, 8, 8:
         batch, scale = {"x": normal(size, 2), "y": normal(2 * size)}, normal(size)
         expected = f(batch, 2, scale)
@@ -102,8 +102,15 @@ def test_pytrees_keywords_statics_and_donation():
     assert jitted._cache_size() == 1
 
 
+def test_the_gradient_of_max_pooling():
+    slope = jax.grad(lambda x: jnp.sum(jax.lax.reduce_window(x, -np.inf, jax.lax.max, (2, 2), (2, 2)) ** 2))
+    jitted = jax.jit(slope, compiler_options={"symbolic_shapes": "h, w", "xla_embed_ir_in_executable": True})
+    for shape in (6, 2), (7, 3), (12, 20):
+        assert_close(jitted(normal(*shape)), slope(normal(*shape)))
+
+
 def test_every_way_to_run():
-    jitted, w, x = jax.jit(layer, symbolic_shapes=(None, "b, 4")), normal(4, 3), normal(6, 4)
+    jitted, w, x = jax.jit(layer, compiler_options={"symbolic_shapes": (None, "b, 4")}), normal(4, 3), normal(6, 4)
     expected = layer(w, x)
     assert_close(pickle.loads(pickle.dumps(jitted))(w, x), expected)
     assert_close(jitted.lower(w, x).compile()(w, x), expected)
@@ -118,7 +125,7 @@ def test_printing_and_references(capsys):
         jax.debug.print("{} of {}", x, x.shape[0])
         total[...] += x.sum()
 
-    total, jitted = jax.new_ref(0.0), jax.jit(f, symbolic_shapes=(None, "n"))
+    total, jitted = jax.new_ref(0.0), jax.jit(f, compiler_options={"symbolic_shapes": (None, "n")})
     for size in 1, 3:
         jitted(total, jnp.ones(size))
     assert total[...] == 4 and capsys.readouterr().out == "[1.] of 1\n[1. 1. 1.] of 3\n"
@@ -127,7 +134,7 @@ def test_printing_and_references(capsys):
 @pytest.mark.parametrize(
     "function, options, error, words",
     [
-        (jnp.add, {"symbolic_shapes": "b"}, ValueError, r"inconsistency .* y.shape\[0\]|inconsistency"),
+        (jnp.add, {"symbolic_shapes": "b"}, ValueError, "inconsistency"),
         (jnp.add, {"symbolic_shapes": ("b, n", "n")}, ValueError, "has 2 sizes"),
         (jnp.add, {"symbolic_shapes": ("a", "b")}, (TypeError, ValueError), "broadcasting"),
         (jnp.outer, {"symbolic_shapes": ("2*b", "a")}, ValueError, "remainder"),
@@ -140,15 +147,17 @@ def test_printing_and_references(capsys):
             InconclusiveDimensionOperation,
             "'a' > '2'",
         ),
+        (jnp.outer, {"symbolic_shape": "a"}, ValueError, "Did you mean 'symbolic_shapes'"),
+        (jnp.outer, {"symbolic_constraints": ["a >= 2"]}, ValueError, "needs 'symbolic_shapes'"),
         (lambda x, y: x / len(x), {"symbolic_shapes": ("a",)}, TypeError, "requires a constant"),
     ],
 )
 def test_errors_name_the_cause_and_the_line(function, options, error, words):
     with pytest.raises(error, match=words) as raised:
-        jax.jit(function, **options)(jnp.ones(3), jnp.ones(4))
+        jax.jit(function, compiler_options=options)(jnp.ones(3), jnp.ones(4))
     assert "test_symbolic_jit.py" in str(raised.value)
 
 
 def test_a_size_beyond_32_bits_gets_its_own_trace():
-    jitted = jax.jit(lambda x: jnp.zeros(x.shape[0] ** 2, bool), symbolic_shapes="b")
+    jitted = jax.jit(lambda x: jnp.zeros(x.shape[0] ** 2, bool), compiler_options={"symbolic_shapes": "b"})
     assert jitted.eval_shape(jax.ShapeDtypeStruct((1 << 16,), bool)).shape == (1 << 32,)

@@ -15,7 +15,7 @@ def sampled(every):
 
 
 def check_at_all_sizes(function):
-    jitted = cotan.jit(function, symbolic_shapes=SPECS)
+    jitted = cotan.jit(function, compiler_options={"symbolic_shapes": SPECS})
     for size in SIZES:
         args = arguments(*size)
         assert_close(jitted(*args), function(*map(cotan.numpy.asarray, args)))
@@ -39,7 +39,7 @@ def test_gradients(case):
 
 @pytest.mark.parametrize("case", sampled(9))
 def test_one_compilation(case):
-    jitted = cotan.jit(function_of(case), symbolic_shapes=SPECS)
+    jitted = cotan.jit(function_of(case), compiler_options={"symbolic_shapes": SPECS})
     with compilations() as messages:
         jitted(*arguments(9, 11))
         first = len(messages)

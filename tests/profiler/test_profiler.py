@@ -165,7 +165,7 @@ def test_eager_operations_threads_programs_and_symbolic_sizes(tmp_path):
 @pytest.mark.parametrize("function", [jnp.sum, jax.nn.softmax, jnp.cumsum, lambda x: x[:, None] @ x[None]])
 def test_work_follows_a_symbolic_size(function, tmp_path):
     with profiler.trace(tmp_path):
-        jax.jit(function, symbolic_shapes="b")(np.ones(3000, "float32"))
+        jax.jit(function, compiler_options={"symbolic_shapes": "b"})(np.ones(3000, "float32"))
     assert sum(x["args"].get("bytes", 0) for x in of_kind(recorded(tmp_path), "kernel")) >= 4 * 3000
 
 

@@ -10,7 +10,6 @@ from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array, ArrayImpl, to_array
 from cotan._core.avals import ShapedArray
-from cotan._core.errors import InconclusiveDimensionOperation
 from cotan._core.sizes import is_symbolic, typical
 from cotan._core.trace import eval_trace, state
 from cotan._core.typing import DType, Shape
@@ -28,6 +27,8 @@ _FULL_BATCH = 256
 
 def is_small(size: int, batch: Shape) -> bool:
     """Whether inline arithmetic beats a call to LAPACK for each matrix."""
+    if is_symbolic(size):
+        return False
     return size <= _UNROLLED or (size <= _UNROLLED_IN_BATCH and typical(math.prod(batch)) >= _FULL_BATCH)
 
 
@@ -181,8 +182,6 @@ class MatrixPrimitive(Builtin):
         if not all(x.size for x in args):
             return self.when_empty(avals, *args, **params)
         batch = self._batch_shape(args[0])
-        if is_symbolic(*[size for x in args for size in x.shape[len(batch) :]]):
-            raise InconclusiveDimensionOperation(f"{self.name} needs matrices of a fixed size.")
         count = math.prod(batch)
         lead = () if count == 1 else (count,)
         operands = [cast(x, np.float32) if _is_half(x.dtype) else x for x in args]
@@ -196,7 +195,8 @@ class MatrixPrimitive(Builtin):
         return [cast(lax.reshape(x, aval.shape), aval.dtype) for x, aval in zip(results, avals, strict=True)]
 
     def _is_inline(self, first: Any) -> bool:
-        return self.inline is not None and is_small(max(first.shape[-self.ranks[0] :]), self._batch_shape(first))
+        core = first.shape[-self.ranks[0] :]
+        return self.inline is not None and not is_symbolic(*core) and is_small(max(core), self._batch_shape(first))
 
     def _inline_batch(self, operands: Sequence[Array], params: dict[str, Any]) -> list[Array]:
         # With the batch last, each step of the arithmetic is a contiguous vector operation.

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cotan import lax
-from cotan._core.array import Array, ArrayImpl
+from cotan._core.array import Array, ArrayImpl, scalar
 from cotan._core.avals import ShapedArray
-from cotan._core.sizes import at_most
+from cotan._core.errors import InconclusiveDimensionOperation
+from cotan._core.sizes import at_most, is_symbolic, max_dim
 from cotan._core.typing import DType, Shape
 from cotan.lax._opaque import Foreign, foreign_call_p
 
@@ -91,6 +92,8 @@ def _workspace_sizes(function: Foreign, args: tuple[Any, ...]) -> tuple[int, ...
 def _call(function: Foreign, args: tuple[Any, ...]) -> list[Array]:
     sizes = iter(())
     if any(isinstance(arg, Workspace) for arg in args):
+        if is_symbolic(*args):
+            raise InconclusiveDimensionOperation(f"LAPACK's {function.name} needs matrices of a fixed size.")
         numbers = tuple(arg if isinstance(arg, (int, str, Workspace)) else None for arg in args)
         sizes = iter(_workspace_sizes(function, numbers))
     flat: list[Any] = []
@@ -110,8 +113,10 @@ def operand(arg: Any) -> Array:
     if isinstance(arg, (int, str)):
         value = _number(arg)
         return ArrayImpl(ShapedArray((), value.dtype), value)
+    if is_symbolic(arg):
+        return scalar(arg, ShapedArray((), INT))
     if isinstance(arg, Scratch):
-        return lax.full((max(arg.size, 1),), 0, arg.dtype)
+        return lax.full((max_dim(arg.size, 1),), 0, arg.dtype)
     if isinstance(arg, Output):
         return lax.full(arg.shape, 0, arg.dtype)
     return arg.value if isinstance(arg, Updated) else arg
