@@ -1,7 +1,7 @@
 """`xmap`: programs in which array axes have names, and are spread over devices and loops by those names.
 
-A named axis is a `vmap`. Where it is given mesh axes, the partitioner splits it; where it is given a loop, a `scan`
-outside all the `vmap`s goes through it in chunks.
+A named axis is cut into (devices, steps, the rest). A `shard_map` takes the devices, a `scan` inside it the steps, and
+a `vmap` inside all the `scan`s the rest. `lax/_axis_names.py` points collectives at the right ones of these.
 """
 
 import functools
@@ -9,23 +9,29 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from cotan import lax
 from cotan._core.array import Array, typeof
 from cotan._core.config import Option, settings
+from cotan._core.jaxpr import eval_jaxpr
 from cotan._core.lists import merge, partition
 from cotan._core.mesh import mesh_in_force
-from cotan._core.sharding import UNCONSTRAINED, NamedSharding, PartitionSpec, entry_names
+from cotan._core.sharding import PartitionSpec, entry_names
 from cotan._core.source import with_user_line
+from cotan._core.staging import trace_to_jaxpr
 from cotan._core.trace import state
 from cotan._core.tree import PyTreeDef, broadcast_prefix, leaf_paths, tree_flatten
 from cotan._core.typing import PyTree
+from cotan._parallel import named
 from cotan._transforms.boundary import check_callable, transformed
 from cotan._transforms.jit import jit
-from cotan.interpreters import ad, batching
+from cotan._transforms.shard_map import shard_map
+from cotan.interpreters import batching
+from cotan.lax._axis_names import Part, parts_in_scope
+from cotan.lax._collectives import cut_axis, join_axes
 
 __all__ = ["SerialLoop", "serial_loop", "xmap"]
 
@@ -54,29 +60,10 @@ def serial_loop(name: Hashable, length: int) -> AbstractContextManager[None]:
     return _loops((*_loops.value, (name, SerialLoop(length).length)))
 
 
-class _Chunk(NamedTuple):
-    """The name under which one step of a looped axis is mapped. Collectives cannot reach it."""
-
-    name: Hashable
-    size: int
-
-    def __repr__(self) -> str:
-        return f"{self.name!r} (run in a serial loop, where collectives cannot be used)"
-
-
 def _named_shape(x: Any) -> dict[Hashable, int]:
     """The size of each named axis of a value in the function that `xmap` maps."""
-    found = {}
-    while type(x) is batching.BatchTracer or type(x) is ad.JVPTracer:
-        if type(x) is ad.JVPTracer:
-            x = x.primal
-            continue
-        name, size = x._trace.axis_data[:2]
-        name, size = name if type(name) is _Chunk else (name, size)
-        if name is not None:
-            found[name] = size
-        x = x.val
-    return dict(reversed(found.items()))
+    parts = named.parts_of(x)
+    return {part.name: part.size for part in parts_in_scope() if part in parts}
 
 
 Array.named_shape = property(_named_shape)  # type: ignore[attr-defined]
@@ -90,8 +77,8 @@ class _Spec:
         self.rank = len(spec) if listed and spec[-1:] != [...] else None
         pairs = list(enumerate(spec if self.rank is not None else spec[:-1])) if listed else spec.items()
         self.positions = {name: position for position, name in pairs if name is not None}
-        named = [name for _, name in pairs if name is not None]
-        if len(self.positions) < len(named) or ... in named or min(self.positions.values(), default=0) < 0:
+        names = [name for _, name in pairs if name is not None]
+        if len(self.positions) < len(names) or ... in names or min(self.positions.values(), default=0) < 0:
             _refuse(f"{spec} must have distinct names, no negative positions, and `...` only at the end.")
 
     def check_rank(self, rank: int, what: str) -> None:
@@ -123,18 +110,11 @@ def _specs(what: str, axes: PyTree, tree: PyTreeDef) -> list[_Spec]:
     return list(map(_Spec, found))
 
 
-class _Axis(NamedTuple):
-    """A named axis is cut into (devices, steps, the rest), and the rest is vectorised."""
-
-    name: Hashable
-    size: int
-    resources: tuple[Any, ...]
-    mesh_axes: tuple[Hashable, ...]
-    devices: int
-    steps: int | None
+def _meshes() -> tuple[Any, Any]:
+    return settings.cotan_mesh, settings.cotan_entered_mesh
 
 
-def _axis(name: Hashable, size: int, resources: tuple[Any, ...]) -> _Axis:
+def _part(name: Hashable, size: int, resources: tuple[Any, ...]) -> Part:
     declared, mesh = dict(_loops.value), settings.cotan_abstract_mesh or settings.cotan_entered_mesh
     lengths = [x.length if isinstance(x, SerialLoop) else declared.get(x) for x in resources]
     mesh_axes = tuple(x for x, length in zip(resources, lengths) if length is None)
@@ -147,73 +127,92 @@ def _axis(name: Hashable, size: int, resources: tuple[Any, ...]) -> _Axis:
         _refuse(
             f"the size {size} of {name!r} is not divisible by {devices * steps}, that of its resources {resources}."
         )
-    return _Axis(name, size, resources, mesh_axes, devices, steps if any(lengths) else None)
+    # Along a mesh axis that an outer map has taken, this device is on its own.
+    free = tuple(x for x in mesh_axes if x not in mesh.manual_axes)
+    return Part(name, size, resources, free, steps if any(lengths) else None, _meshes())
 
 
 class _Call:
-    """One call. Between its edges, every array has its named axes first, in the order of `axes`."""
+    """One call. Between its edges, every array has its named axes first, in the order of `parts`."""
 
-    def __init__(self, axes: Sequence[_Axis], inputs: list[_Spec]) -> None:
-        self.axes, self.names, self.inputs = axes, [axis.name for axis in axes], inputs
-        self.outputs: list[_Spec] = []  # known once the function has run
+    def __init__(self, parts: Sequence[Part], inputs: list[_Spec]) -> None:
+        self.parts, self.names, self.inputs = parts, [part.name for part in parts], inputs
+        self.mesh_axes = {axis for part in parts for axis in part.mesh_axes}
+        self.mesh = mesh_in_force("xmap") if self.mesh_axes else None
+        # These two are known once the function has run.
+        self.outputs: list[_Spec] = []
+        self._out_specs: list[PartitionSpec] = []
 
-    def _own(self, spec: _Spec) -> list[_Axis]:
-        return [axis for axis in self.axes if axis.name in spec.positions]
+    def own(self, spec: _Spec) -> list[Part]:
+        return [part for part in self.parts if part.name in spec.positions]
 
-    def constrained(self, x: Any, spec: _Spec) -> Any:
-        own = self._own(spec)
-        resources = [resource for axis in own for resource in axis.resources]
-        if len(set(resources)) < len(resources):
-            _refuse(f"the axes {list(spec.positions)} meet in one value, so they cannot share a resource: {resources}.")
-        if not any(axis.mesh_axes for axis in own):
-            return x
-        entries = [axis.mesh_axes or UNCONSTRAINED for axis in own] + [UNCONSTRAINED] * (typeof(x).ndim - len(own))
-        return lax.sharding_constraint_p.bind(x, sharding=NamedSharding(mesh_in_force("xmap"), PartitionSpec(*entries)))
+    def _chunk(self, part: Part) -> int:
+        devices = math.prod(self.mesh.shape[axis] for axis in part.mesh_axes)  # type: ignore[union-attr]
+        return part.size // devices // (part.steps or 1)
 
-    def vectorised(self, function: Flat, axis: _Axis) -> Flat:
-        name = axis.name if axis.steps is None else _Chunk(axis.name, axis.size)
-        data = batching.AxisData(name, axis.size // (axis.steps or 1))
+    def _partition_spec(self, spec: _Spec) -> PartitionSpec:
+        named.together(self.own(spec))
+        return PartitionSpec(*[part.mesh_axes for part in self.own(spec)])
+
+    def _recorded(self, function: Flat, outer: Sequence[named.Parts]) -> Flat:
+        """`function`, traced as a whole before it is batched, so that its values' named axes can be followed."""
+
+        def following(*args: Any) -> list[Any]:
+            for x, spec, others in zip(args, self.inputs, outer):
+                named.declare(x, others.union(self.own(spec)))
+            results = function(*args)
+            named.catch_up(state.trace)
+            self._out_specs[:] = map(self._partition_spec, self.outputs)
+            return results
+
+        return lambda *args: eval_jaxpr(*trace_to_jaxpr(following, list(map(typeof, args))), *args)
+
+    def _vectorised(self, function: Flat, part: Part) -> Flat:
+        data = batching.AxisData(part, self._chunk(part))
 
         def leave(x: Any, dim: int | None, spec: _Spec) -> Any:
-            if axis.name in spec.positions:
+            if part.name in spec.positions:
                 return batching.bdim_at_front(x, dim, data.size)
             if dim is not None:
-                _refuse(
-                    f"a result has the axis {axis.name!r}, which out_axes lacks. List it, or reduce over it.", TypeError
-                )
+                _refuse(f"a result has the axis {part}, which out_axes lacks. List it, or reduce over it.", TypeError)
             return x
 
         def mapped(*args: Any) -> list[Any]:
-            dims = [0 if axis.name in spec.positions else None for spec in self.inputs]
+            dims = [0 if part.name in spec.positions else None for spec in self.inputs]
             return list(map(leave, *batching.batch_flat(function, data, args, dims), self.outputs))
 
         return mapped
 
-    def looped(self, function: Flat, axis: _Axis, steps: int) -> Flat:
-        rest = axis.size // axis.devices // steps
-
+    def _looped(self, function: Flat, part: Part) -> Flat:
         def chunks(x: Any, spec: _Spec) -> Any:
-            at, shape = self._own(spec).index(axis), typeof(x).shape
-            cut = batching.moveaxis(
-                lax.reshape(x, (*shape[:at], axis.devices, steps, rest, *shape[at + 1 :])), at + 1, 0
-            )
-            return lax.reshape(cut, (steps, *shape[:at], axis.devices * rest, *shape[at + 1 :]))
+            at = self.own(spec).index(part)
+            return batching.moveaxis(cut_axis(x, at, part.steps or 1), at, 0)
 
         def joined(stack: Any, spec: _Spec) -> Any:
-            if axis.name not in spec.positions:
+            if part.name not in spec.positions:
                 return lax.index_in_dim(stack, 0, keepdims=False)
-            at, shape = self._own(spec).index(axis), stack.shape[1:]
-            cut = lax.reshape(stack, (steps, *shape[:at], axis.devices, rest, *shape[at + 1 :]))
-            return lax.reshape(batching.moveaxis(cut, 0, at + 1), (*shape[:at], axis.size, *shape[at + 1 :]))
+            at = self.own(spec).index(part)
+            return join_axes(batching.moveaxis(stack, 0, at), at)
 
         def loop(*args: Any) -> list[Any]:
-            has_axis = [axis.name in spec.positions for spec in self.inputs]
+            has_axis = [part.name in spec.positions for spec in self.inputs]
             shared, mapped = partition(has_axis, args)
             xs = list(map(chunks, mapped, partition(has_axis, self.inputs)[1]))
-            _, stacks = lax.scan(lambda _, parts: (None, function(*merge(has_axis, shared, parts))), None, xs, steps)
+            _, stacks = lax.scan(lambda _, x: (None, function(*merge(has_axis, shared, x))), None, xs, part.steps)
             return list(map(joined, stacks, self.outputs))
 
         return loop
+
+    def run(self, function: Flat, args: Sequence[Any]) -> list[Any]:
+        in_specs = tuple(map(self._partition_spec, self.inputs))
+        function = self._recorded(function, list(map(named.parts_of, args)))
+        function = functools.reduce(self._vectorised, reversed(self.parts), function)
+        function = functools.reduce(self._looped, [part for part in self.parts if part.steps], function)
+        if self.mesh_axes:
+            # Without the check, a derivative inside the function is each example's own, as it is under `vmap`.
+            specs = {"in_specs": in_specs, "out_specs": self._out_specs}
+            function = shard_map(function, mesh=self.mesh, axis_names=self.mesh_axes, check_vma=False, **specs)
+        return function(*args)
 
 
 def _sizes(leaves: Sequence[Any], specs: Sequence[_Spec], tree: PyTreeDef, given: Mapping[Hashable, int]) -> Any:
@@ -223,7 +222,9 @@ def _sizes(leaves: Sequence[Any], specs: Sequence[_Spec], tree: PyTreeDef, given
         for name, position in spec.positions.items():
             if sizes.setdefault(name, size := typeof(x).shape[position]) != size:
                 _refuse(f"the axis {name!r} has size {sizes[name]}, but in args{path} it has size {size}.")
-    if reused := sizes.keys() & {name.name if type(name) is _Chunk else name for name, _ in state.axes}:
+    of_meshes = {axis for part in parts_in_scope() for axis in part.mesh_axes}
+    in_use = {name.name if type(name) is Part else name for name, _ in state.axes if name not in of_meshes}
+    if reused := sizes.keys() & in_use:
         _refuse(f"the names {reused} are already in use outside this xmap.")
     return sizes
 
@@ -249,12 +250,14 @@ def xmap(
     resources = {name: entry_names(given) for name, given in (axis_resources or {}).items()}
 
     def whole(*args: Any) -> Any:
+        if any(part.meshes != _meshes() for part in parts_in_scope()):
+            _refuse("the mesh cannot change inside an xmap. Enter it before the outermost one.", RuntimeError)
         leaves, tree = tree_flatten(args)
         inputs = _specs("in_axes", in_axes, tree)
         sizes = _sizes(leaves, inputs, tree, axis_sizes or {})
         if unknown := resources.keys() - sizes.keys():
             _refuse(f"axis_resources has the unknown names {unknown}.")
-        call = _Call([_axis(name, size, resources.get(name, ())) for name, size in sizes.items()], inputs)
+        call = _Call([_part(name, size, resources.get(name, ())) for name, size in sizes.items()], inputs)
         out_trees = []
 
         def elements(*values: Any) -> list[Any]:
@@ -267,11 +270,8 @@ def xmap(
             out_trees.append(out_tree)
             return results
 
-        function: Flat = functools.reduce(call.vectorised, reversed(call.axes), elements)
-        for axis in call.axes:
-            function = function if axis.steps is None else call.looped(function, axis, axis.steps)
         leading = [lax.transpose(x, spec.order(call.names, typeof(x).ndim)) for x, spec in zip(leaves, inputs)]
-        results = list(map(call.constrained, function(*map(call.constrained, leading, inputs)), call.outputs))
+        results = call.run(elements, leading)
         orders = [np.argsort(spec.order(call.names, typeof(x).ndim)).tolist() for x, spec in zip(results, call.outputs)]
         return out_trees[-1].unflatten(map(lax.transpose, results, orders))
 

@@ -3,10 +3,11 @@
 Each primitive says what it does to all the examples stacked along axis 0, and its batching rule follows from that.
 """
 
+import functools
 import math
 import operator
-from collections.abc import Hashable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn, ParamSpec
 
 import numpy as np
 
@@ -16,10 +17,10 @@ from cotan._core.array import Array, typeof
 from cotan._core.avals import ShapedArray, canonicalize_axis
 from cotan._core.config import settings
 from cotan._core.source import with_user_line
-from cotan._core.trace import state
-from cotan._core.tree import tree_map
+from cotan._core.tree import tree_flatten, tree_map
 from cotan._core.typing import PyTree
 from cotan.interpreters import batching
+from cotan.lax._axis_names import Names, Resolved, listed, resolve, size_of, unbound
 from cotan.lax._builtin import Builtin
 
 __all__ = [
@@ -46,32 +47,18 @@ __all__ = [
     "pswapaxes",
 ]
 
-Names = tuple[Hashable, ...]
+P = ParamSpec("P")
 Groups = tuple[tuple[int, ...], ...] | None
-
-
-def _unbound(name: Any) -> NoReturn:
-    raise NameError(
-        with_user_line(
-            f"Found an unbound axis name: {name}. The names in scope are {[known for known, _ in state.axes]}. "
-            "Call the function under vmap or pmap with that axis_name, or under shard_map."
-        )
-    )
-
-
-def _names(axis_name: Any) -> Names:
-    return tuple(axis_name) if isinstance(axis_name, (tuple, list)) else (axis_name,)
 
 
 def axis_size(axis_name: Any) -> int:
     """The size of a named axis, or the product of the sizes of a tuple of them."""
-    sizes = dict(state.axes)
-    return math.prod(sizes[name] if name in sizes else _unbound(name) for name in _names(axis_name))
+    return size_of(resolve(axis_name))
 
 
 def _groups(axis_index_groups: Any, names: Names) -> tuple[Groups, int]:
     """The checked groups, and how many examples work together."""
-    size = axis_size(names)
+    size = size_of(names)
     if axis_index_groups is None:
         return None, size
     groups = tuple(tuple(map(operator.index, group)) for group in axis_index_groups)
@@ -116,10 +103,10 @@ class Collective(Builtin):
 
     def varying(self, operand: frozenset[Hashable], **params: Any) -> frozenset[Hashable]:
         """The manual mesh axes that the result varies over, given those of the operand."""
-        return operand | settings.cotan_checked_axes.intersection(_names(params[self.names_param]))
+        return operand | settings.cotan_checked_axes.intersection(listed(params[self.names_param]))
 
     def evaluate(self, *args: Any, **params: Any) -> NoReturn:
-        _unbound(params[self.names_param])
+        unbound(params[self.names_param])
 
     expand = evaluate
 
@@ -163,8 +150,8 @@ class AllReduce(Collective):
 
     def apply(self, x: Any, axis_name: Any, axis_index_groups: Any) -> Array:
         """Reduce one array. An integer among the names is an axis of the array."""
-        names = tuple(name for name in _names(axis_name) if not isinstance(name, int))
-        positions = [canonicalize_axis(name, typeof(x).ndim) for name in _names(axis_name) if isinstance(name, int)]
+        names = tuple(name for name in resolve(axis_name) if not isinstance(name, int))
+        positions = [canonicalize_axis(name, typeof(x).ndim) for name in listed(axis_name) if isinstance(name, int)]
         x = getattr(lax, self.reduction)(x, positions)
         return self.over(x, names, _groups(axis_index_groups, names)[0]) if names else x
 
@@ -258,7 +245,7 @@ def pvary(x: Any, names: Any) -> Any:
 
 def on_first_only(x: Any, names: Names) -> Any:
     """`x` on the first device along some axes, and zeros on the others."""
-    return lax.select(lax.eq(axis_index(names), np.int32(0)), x, lax.full_like(x, 0)) if names else x
+    return lax.select(lax.eq(axis_index(Resolved(names)), np.int32(0)), x, lax.full_like(x, 0)) if names else x
 
 
 def pcast(x: PyTree, axis_name: Any, *, to: str) -> PyTree:
@@ -271,7 +258,7 @@ def pcast(x: PyTree, axis_name: Any, *, to: str) -> PyTree:
     if to != "varying":
         raise ValueError(with_user_line(f"pcast needs to='varying', got {to!r}."))
     axis_size(axis_name)
-    return tree_map(lambda leaf: pvary(leaf, settings.cotan_checked_axes.intersection(_names(axis_name))), x)
+    return tree_map(lambda leaf: pvary(leaf, settings.cotan_checked_axes.intersection(resolve(axis_name))), x)
 
 
 class AllGather(Collective):
@@ -376,18 +363,39 @@ axis_index_p = AxisIndex("axis_index")
 def axis_index(axis_name: Any) -> Array:
     """This example's position along a named axis. Over a tuple of axes, the last one counts fastest."""
     index: Any = None
-    for name in _names(axis_name):
-        size, position = axis_size((name,)), axis_index_p.bind(axis_name=name)
+    for name in resolve(axis_name):
+        size, position = size_of((name,)), axis_index_p.bind(axis_name=name)
         index = position if index is None else lax.add(lax.mul(index, np.int32(size)), position)
     return lax.full((), 0, dtypes.int32) if index is None else index
 
 
+def _in_any_groups(collective: Callable[P, PyTree]) -> Callable[P, PyTree]:
+    """Groups of an axis that `xmap` has split cut across devices, so each gathers the axis and keeps its own results."""
+
+    @functools.wraps(collective)
+    def call(*args: Any, **options: Any) -> PyTree:
+        if options.get("axis_index_groups") is None:
+            return collective(*args, **options)
+        options |= dict(zip(("x", "axis_name", "split_axis", "concat_axis"), args))
+        names = resolve(options["axis_name"])
+        if len(names) == len(listed(options["axis_name"])):
+            return collective(**options)  # type: ignore[call-arg]
+        leaves, tree = tree_flatten(all_gather(options["x"], names))
+        whole = batching.AxisData(object(), size_of(names))
+        on_whole = functools.partial(call, **options | {"axis_name": whole.name})
+        stacks, _ = batching.batch_flat(lambda *xs: on_whole(x=xs), whole, leaves, [0] * len(leaves))
+        return tree.unflatten(lax.dynamic_index_in_dim(stack, axis_index(names), keepdims=False) for stack in stacks)
+
+    return call
+
+
+@_in_any_groups
 def psum(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
     """The sum over a named axis, for every example. Booleans are counted, and a Python number stays one."""
 
     def total(leaf: Any) -> Any:
         if type(leaf) in (int, float, complex):
-            return leaf * _groups(axis_index_groups, _names(axis_name))[1]
+            return leaf * _groups(axis_index_groups, resolve(axis_name))[1]
         leaf = lax.convert_element_type(leaf, dtypes.int32) if typeof(leaf).kind == "b" else leaf
         return psum_p.apply(leaf, axis_name, axis_index_groups)
 
@@ -396,7 +404,7 @@ def psum(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
 
 def pmean(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
     """The mean over a named axis, for every example."""
-    count = psum(1, axis_name, axis_index_groups=axis_index_groups)
+    count = axis_size(axis_name) if axis_index_groups is None else len(axis_index_groups[0])
 
     def mean(leaf: Any) -> Any:
         dtype = typeof(leaf).dtype
@@ -407,11 +415,13 @@ def pmean(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree
     return tree_map(mean, x)
 
 
+@_in_any_groups
 def pmax(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
     """The maximum over a named axis, for every example."""
     return tree_map(lambda leaf: pmax_p.apply(leaf, axis_name, axis_index_groups), x)
 
 
+@_in_any_groups
 def pmin(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
     """The minimum over a named axis, for every example."""
     return tree_map(lambda leaf: pmin_p.apply(leaf, axis_name, axis_index_groups), x)
@@ -419,9 +429,9 @@ def pmin(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
 
 def _axis_by_axis(axis_name: Any, axis_index_groups: Any) -> tuple[list[dict[str, Any]], int]:
     """A collective's parameters for each of the named axes, and how many examples work together in all."""
-    names = _names(axis_name)
+    names = resolve(axis_name)
     groups, size = _groups(axis_index_groups, names)
-    sizes = [size] if groups else [axis_size((name,)) for name in names]
+    sizes = [size] if groups else [size_of((name,)) for name in names]
     return [{"axis_name": (name,), "axis_index_groups": groups, "axis_size": n} for name, n in zip(names, sizes)], size
 
 
@@ -438,6 +448,7 @@ def _checked_split(operation: str, x: Any, axis: int, size: int, tiled: bool) ->
     return axis
 
 
+@_in_any_groups
 def all_gather(
     x: PyTree, axis_name: Any, *, axis_index_groups: Any = None, axis: int = 0, tiled: bool = False, to: str = "varying"
 ) -> PyTree:
@@ -445,7 +456,7 @@ def all_gather(
     if to not in ("varying", "invarying"):
         raise ValueError(with_user_line(f"all_gather needs to='varying' or to='invarying', got {to!r}."))
     steps, _ = _axis_by_axis(axis_name, axis_index_groups)
-    shared = tuple(name for name in _names(axis_name) if name in settings.cotan_checked_axes)
+    shared = tuple(name for name in resolve(axis_name) if name in settings.cotan_checked_axes)
 
     def gather(leaf: Any) -> Any:
         position = canonicalize_axis(axis, typeof(leaf).ndim + (not tiled))
@@ -457,6 +468,7 @@ def all_gather(
     return tree_map(gather, x)
 
 
+@_in_any_groups
 def psum_scatter(
     x: PyTree, axis_name: Any, *, scatter_dimension: int = 0, axis_index_groups: Any = None, tiled: bool = False
 ) -> PyTree:
@@ -472,6 +484,7 @@ def psum_scatter(
     return tree_map(scatter, x)
 
 
+@_in_any_groups
 def all_to_all(
     x: PyTree, axis_name: Any, split_axis: int, concat_axis: int, *, axis_index_groups: Any = None, tiled: bool = False
 ) -> PyTree:
@@ -499,12 +512,12 @@ def pswapaxes(x: PyTree, axis_name: Any, axis: int, *, axis_index_groups: Any = 
 
 def ppermute(x: PyTree, axis_name: Any, perm: Sequence[tuple[int, int]]) -> PyTree:
     """Send values along the (sender, receiver) pairs of `perm`. An example that receives nothing gets zeros."""
-    names, size = _names(axis_name), axis_size(axis_name)
+    names, size = resolve(axis_name), axis_size(axis_name)
     pairs = tuple((operator.index(sender) % size, operator.index(receiver) % size) for sender, receiver in perm)
     if any(len(set(side)) < len(pairs) for side in zip(*pairs)):
         raise ValueError(with_user_line(f"ppermute sources and destinations must be unique, got {pairs}."))
     if len(names) == 1:
-        return tree_map(lambda leaf: ppermute_p.bind(leaf, axis_name=names, perm=pairs), x)
+        return tree_map(lambda leaf: ppermute_p.bind(leaf, axis_name=tuple(names), perm=pairs), x)
     sender = lax.dynamic_index_in_dim(np.array(_senders(pairs, size), np.int32), axis_index(names), keepdims=False)
     return tree_map(lambda leaf: lax.dynamic_index_in_dim(_with_zero_row(leaf), sender, 0, False), all_gather(x, names))
 

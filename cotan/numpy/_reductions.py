@@ -14,6 +14,7 @@ from cotan._core.avals import canonicalize_axis
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error, state
 from cotan._core.typing import ArrayLike, DType, DTypeLike
+from cotan.lax._axis_names import Part, Resolved, resolve, size_of
 from cotan.lax._call import composite
 from cotan.numpy import _arithmetic
 from cotan.numpy._logic import truth
@@ -28,6 +29,7 @@ Axis: TypeAlias = int | Sequence[int] | None
 Axes: TypeAlias = tuple[int, ...]
 
 _FUSED = 1 << 20  # elements
+_IN_PARTS = ("sum", "prod", "max", "min", "all", "any", "mean", "var", "std")  # each device can reduce its own part
 _WIDE_FLOATS = frozenset({dtypes.float32, dtypes.float64})
 
 
@@ -46,7 +48,18 @@ def reduced_axes(name: str, axis: Axis, ndim: int) -> Axes:
 
 
 class _AfterNames(tuple):
-    """Axes of an array whose axis 0 stands for named axes."""
+    """Axes of an array whose axis 0 stands for named axes, or for each device's part of them along `devices`."""
+
+    devices = Resolved()
+
+
+def _reduce(reduce: Callable[..., Array], x: Array, axes: Axes) -> Array:
+    result = reduce(x, axes)
+    if type(axes) is not _AfterNames or not axes.devices:
+        return result
+    if reduce is lax.reduce_sum:
+        return lax.psum(result, axes.devices)
+    return reduce(lax.all_gather(result, axes.devices), (0,))
 
 
 def _has_names(axis: Any) -> bool:
@@ -78,8 +91,12 @@ def operands(name: str, a: ArrayLike, axis: Axis, out: None, where: ArrayLike) -
     if state.axes and _has_names(axis):
         given: Any = (axis,) if isinstance(axis, str) else axis
         a, axes, where = operands(name, a, tuple(x for x in given if type(x) is not str), None, where)
-        a, where = lax.all_gather((a, where), tuple(x for x in given if type(x) is str), to="invarying")
-        return a, _AfterNames((0, *[position + 1 for position in axes])), where
+        names, after = resolve([x for x in given if type(x) is str]), _AfterNames((0, *[x + 1 for x in axes]))
+        if name in _IN_PARTS:
+            after.devices = Resolved(axis for x in names if type(x) is Part for axis in x.mesh_axes)
+        gathered = Resolved(x for x in names if x not in after.devices)
+        a, where = lax.all_gather((a, where), gathered, to="invarying")
+        return a, after, where
     a = as_array(name, a)
     axes = reduced_axes(name, axis, a.aval.ndim)
     if where is not None:
@@ -123,16 +140,16 @@ def _total(
 ) -> Array:
     """A sum or a product."""
     if dtype is None and where is None and initial is None and a.aval.dtype in _WIDE_FLOATS and not a.aval.weak_type:
-        return lax.reduce_sum(a, axes) if name == "sum" else lax.reduce_prod(a, axes)
+        return _reduce(lax.reduce_sum if name == "sum" else lax.reduce_prod, a, axes)
     adding, dtype = name == "sum", _total_dtype(name, a, dtype, promote_integers)
     if adding and where is None and initial is None and a.dtype.itemsize < accumulator(dtype).itemsize:
         if not state.trace.staging and type(a.size) is int and a.size >= _FUSED and a.aval.kind != "c":
             return _widened_sum(a, axes=axes, dtype=dtype)
     x = masked(_cast(a, accumulator(dtype)), where, 0 if adding else 1)
     if x.aval.kind == "b":
-        total = lax.reduce_or(x, axes) if adding else lax.reduce_and(x, axes)
+        total = _reduce(lax.reduce_or if adding else lax.reduce_and, x, axes)
     else:
-        total = lax.reduce_sum(x, axes) if adding else lax.reduce_prod(x, axes)
+        total = _reduce(lax.reduce_sum if adding else lax.reduce_prod, x, axes)
     if initial is not None:
         total = (_arithmetic.add if adding else _arithmetic.multiply)(start_value(name, initial, x.dtype), total)
     return convert(total, dtype)
@@ -179,7 +196,7 @@ def _extreme(name: str, a: ArrayLike, axis: Axis, out: None, keepdims: bool, ini
             )
     reduce, pick = (lax.reduce_max, lax.max) if name == "max" else (lax.reduce_min, lax.min)
     x = convert(a, a.aval.dtype)
-    result = reduce(x if where is None else masked(x, where, dtypes.extreme(x.dtype, name == "min")), axes)
+    result = _reduce(reduce, x if where is None else masked(x, where, dtypes.extreme(x.dtype, name == "min")), axes)
     if initial is not None:
         result = pick(start_value(name, initial, x.dtype), result)
     return keep_axes(result, axes, keepdims)
@@ -218,13 +235,13 @@ def ptp(a: ArrayLike, axis: Axis = None, out: None = None, keepdims: bool = Fals
 def all(a: ArrayLike, axis: Axis = None, out: None = None, keepdims: bool = False, *, where: ArrayLike = None) -> Array:
     """Whether every element over `axis` is non-zero."""
     a, axes, where = operands("all", a, axis, out, where)
-    return keep_axes(lax.reduce_and(masked(truth(a), where, True), axes), axes, keepdims)
+    return keep_axes(_reduce(lax.reduce_and, masked(truth(a), where, True), axes), axes, keepdims)
 
 
 def any(a: ArrayLike, axis: Axis = None, out: None = None, keepdims: bool = False, *, where: ArrayLike = None) -> Array:
     """Whether some element over `axis` is non-zero."""
     a, axes, where = operands("any", a, axis, out, where)
-    return keep_axes(lax.reduce_or(masked(truth(a), where, False), axes), axes, keepdims)
+    return keep_axes(_reduce(lax.reduce_or, masked(truth(a), where, False), axes), axes, keepdims)
 
 
 def count_nonzero(a: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
@@ -235,12 +252,13 @@ def count_nonzero(a: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Ar
 def _count(x: Array, axes: Axes, where: Any) -> Any:
     """How many elements each result is made of: a Python integer, unless there is a mask."""
     if where is None:
-        return math.prod([x.aval.shape[axis] for axis in axes])
-    return convert(lax.reduce_sum(convert(where, dtypes.default_int()), axes), x.dtype)
+        count = math.prod([x.aval.shape[axis] for axis in axes])
+        return count * size_of(axes.devices) if type(axes) is _AfterNames else count
+    return convert(_reduce(lax.reduce_sum, convert(where, dtypes.default_int()), axes), x.dtype)
 
 
 def _mean(x: Array, axes: Axes, where: Any) -> Array:
-    return lax.div(lax.reduce_sum(masked(x, where, 0), axes), convert(_count(x, axes, where), x.aval.dtype))
+    return lax.div(_reduce(lax.reduce_sum, masked(x, where, 0), axes), convert(_count(x, axes, where), x.aval.dtype))
 
 
 def mean(
@@ -273,7 +291,7 @@ def variance(
     # Masking before squaring keeps a hidden NaN out of the derivative too.
     spread = masked(lax.sub(x, center) if center.ndim in (0, x.ndim) else x - center, where, 0)
     squares = lax.square(spread) if x.aval.kind != "c" else lax.square(lax.real(spread)) + lax.square(lax.imag(spread))
-    total, count = lax.reduce_sum(squares, axes), _count(squares, axes, where)
+    total, count = _reduce(lax.reduce_sum, squares, axes), _count(squares, axes, where)
     if type(count) is int and isinstance(ddof, (int, float)):
         result = total / (count - ddof if count > ddof else math.nan)
     else:

@@ -35,7 +35,7 @@ def test_resources_never_change_the_result(resources):
 def test_mesh_resources_split_the_work():
     with GRID:
         f = product(axis_resources={"i": "a", "k": "b"})
-        assert f(X, W).sharding.spec == P("a")
+        assert f(X, W).sharding.spec == P("a", None)
         assert collectives(f, X, W) == ["all-reduce f32[4,12]"]
 
 
@@ -86,3 +86,118 @@ def test_reductions_take_names(name):
 def test_einsum_takes_names():
     f = xmap(lambda x, w: jnp.einsum("i{k},{k,j}->i{j}", x, w), ({1: "k"}, ["k", "j"]), {1: "j"})
     assert_trees_close(f(X, W), X @ W)
+
+
+RING = [(n, (n + 1) % 8) for n in range(7)]
+GROUPS = [[0, 3, 5, 6], [1, 2, 4, 7]]
+
+
+@jax.custom_jvp
+def centred(x):
+    return x - lax.pmean(x, "i")
+
+
+centred.defjvp(lambda primals, tangents: (centred(*primals), tangents[0] - lax.pmean(tangents[0], "i")))
+
+
+def everything(x, w):
+    """`x` has the axis i, and `w` the axis j."""
+    return {
+        "reduced": (lax.psum(x * w, "i"), lax.pmean(x * w, ("j", "i")), lax.pmax(x, "i"), lax.psum(w, "i")),
+        "index": (lax.axis_index("i"), lax.axis_index(("j", "i")), lax.psum(1, "i"), lax.axis_size("j")),
+        "gathered": (lax.all_gather(x, "i", axis=1), lax.all_gather(x * w, ("j", "i"), tiled=True)),
+        "exchanged": (lax.all_to_all(x, "i", 0, 0), lax.psum_scatter(x * w, "i"), lax.ppermute(x, "i", RING)),
+        "grouped": (lax.pmean(x, "i", axis_index_groups=GROUPS), lax.all_gather(x, "i", axis_index_groups=GROUPS)),
+        "called": jax.jit(lambda x: lax.scan(lambda c, _: (c + lax.pmin(c * w, "i"), c), x, length=2)[0])(x),
+        "own gradient": jax.grad(lambda w: lax.psum(jnp.sin(centred(x) * w), "i").sum())(w),
+        "custom": centred(x),
+    }
+
+
+@pytest.mark.parametrize(
+    ("mesh", "resources"),
+    [
+        (GRID, {"i": "a", "j": "b"}),
+        (GRID, {"i": ("b", "a")}),
+        (mesh_of(j=2, i=4), {"i": "j", "j": "i"}),
+        (mesh_of(j=2, i=4), {"i": "j"}),
+    ],
+)
+def test_collectives_are_those_of_nested_vmaps(mesh, resources):
+    x, w = numbers(8, 8), numbers(4, 8)
+    nested = jax.vmap(jax.vmap(everything, (None, 0), axis_name="j"), (0, None), axis_name="i")
+    mapped = xmap(everything, (["i", ...], ["j", ...]), ["i", "j", ...], axis_resources=resources)
+
+    def with_gradient(f):
+        loss = lambda x, w: sum(jnp.sin(y / 64).sum() for y in jax.tree.leaves(f(x, w)))
+        return f(x, w), jax.jit(jax.grad(loss, (0, 1)))(x, w)
+
+    expected = with_gradient(nested)
+    with mesh:
+        assert_trees_close(with_gradient(mapped), expected)
+
+
+def test_it_is_a_shard_map_and_named_reductions_gather_nothing():
+    f = xmap(lambda x: (jnp.sum(x, "i"), jnp.var(x, ("i", 0))), ["i", ...], [...], axis_resources={"i": "a"})
+    with GRID:
+        assert "shard_map" in str(jax.make_jaxpr(f)(X))
+        assert {line.split()[0] for line in collectives(f, X)} == {"all-reduce"}
+
+
+def shared(function):
+    return xmap(function, (["i"], ["j"]), [...], axis_resources={"i": "a", "j": "a"})
+
+
+def test_names_that_never_meet_may_share_a_resource():
+    with GRID:
+        found = shared(lambda x, y: jnp.sum(jax.jit(lambda x, y: lax.psum(x, "i") * y)(x, y), "j"))(X[:, 0], W[0])
+    assert_trees_close(found, X[:, 0].sum() * W[0].sum())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: lax.psum(x * y, ("i", "j")),
+        lambda x, y: lax.psum(lax.psum(y, "i"), "j"),
+        lambda x, y: jax.jit(lambda x, y: jnp.sum(jnp.sum(x + y, "i"), "j"))(x, y),
+        lambda x, y: lax.psum(lax.fori_loop(0, 2, lambda _, c: (x, lax.psum(c[0] * y, "j")), (0.0, 0.0))[1], "i"),
+        lambda x, y: lax.psum(lax.cond(x > 0, lambda: lax.psum(y, "j"), lambda: 0.0), "i"),
+    ],
+)
+def test_names_that_share_a_resource_may_not_meet_anywhere(function):
+    with GRID, pytest.raises(ValueError, match="'i' and 'j' meet in one value"):
+        shared(function)(X[:, 0], W[0])
+
+
+@pytest.mark.parametrize("inner", [{}, {"j": "b"}, {"j": ("b", SerialLoop(2))}])
+@pytest.mark.parametrize("outer", [{}, {"i": "a"}])
+def test_nested_maps_see_each_others_names(outer, inner):
+    def element(x, scale):
+        assert (x.named_shape, (x * scale).named_shape) == ({"i": 8, "j": 4},) * 2
+        return x * scale - lax.pmean(x, "i")
+
+    def row(x):
+        scale = x.sum()
+        lax.map(lambda y: shapes.append((y * scale).named_shape), jnp.ones(2))
+        return xmap(lambda y: element(y, scale), ["j"], ["j"], axis_resources=inner)(x)
+
+    shapes = []
+    with GRID:
+        found = xmap(row, ["i", ...], ["i", ...], axis_resources=outer)(X)
+    assert_trees_close(found, X * X.sum(1, keepdims=True) - X.mean(0))
+    assert shapes == [{"i": 8}]
+
+
+def test_the_mesh_cannot_change_inside():
+    def row(x):
+        with mesh_of(c=2):
+            return xmap(jnp.sin, ["j"], ["j"])(x)
+
+    with GRID, pytest.raises(RuntimeError, match="mesh cannot change"):
+        xmap(row, ["i", ...], ["i", ...])(X)
+
+
+def test_on_explicit_axes():
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"))):
+        found = product(axis_resources={"i": ("a", SerialLoop(2)), "k": "b"})(X, jax.reshard(W, P(None, "a")))
+    assert_trees_close(found, X @ W)
