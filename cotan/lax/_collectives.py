@@ -370,7 +370,7 @@ def axis_index(axis_name: Any) -> Array:
 
 
 def _in_any_groups(collective: Callable[P, PyTree]) -> Callable[P, PyTree]:
-    """Groups of an axis that `xmap` has split cut across devices, so each gathers the axis and keeps its own results."""
+    """Groups of an axis that `xmap` has split cross devices, so each gathers the axis and keeps its own results."""
 
     @functools.wraps(collective)
     def call(*args: Any, **options: Any) -> PyTree:
