@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-model test-gpu check-cuda lint bench bench-gpu bench-more bench-generation bench-symbolic ecosystem bytecode
+.PHONY: demo test test-all test-model test-gpu check-cuda lint docs bench bench-gpu bench-more bench-generation bench-symbolic ecosystem bytecode
 
 demo: .venv/installed bytecode
 	$(BIN)/cotan demo
@@ -28,6 +28,9 @@ lint: .venv/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-docs
+	$(BIN)/mkdocs build --strict
 
 bench bench-more bench-generation ecosystem: export JAX_PLATFORMS = cpu
 

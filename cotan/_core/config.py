@@ -91,7 +91,7 @@ class Option:
         if self.choices is not None and value not in self.choices:
             raise ValueError(f"{self.name} must be one of {list(self.choices)}, got {value!r}.")
         if isinstance(self.default, bool):
-            return bool(value)
+            return _parse_bool(value) if isinstance(value, str) else bool(value)
         if isinstance(self.default, int) and not isinstance(value, int):
             raise ValueError(f"{self.name} must be an integer, got {value!r}.")
         return value
@@ -170,6 +170,11 @@ class Config:
 
     def __getattr__(self, name: str) -> Any:
         return self.read(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _options:
+            raise AttributeError(f"An option cannot be assigned to. Write `config.update({name!r}, {value!r})`.")
+        super().__setattr__(name, value)
 
     def _option(self, name: str) -> Option:
         if name not in _options:

@@ -5,9 +5,9 @@ import importlib.util
 import os
 import re
 import threading
-import warnings
 from typing import Any, NamedTuple
 
+from cotan._core.source import warn
 from cotan._core import hooks
 from cotan._core.config import Option, renew_keys, settings
 
@@ -123,7 +123,7 @@ def _cpu_devices(count: int) -> tuple[Device, ...]:
     # Libraries set XLA_FLAGS after the import, so they are read at the first use of a device.
     flags = os.environ.get("XLA_FLAGS", "")
     if ignored := re.sub(_COUNT_FLAG, "", flags).split():
-        warnings.warn(f"Cotan does not use XLA, and ignores these XLA_FLAGS: {' '.join(ignored)}", stacklevel=3)
+        warn(f"Cotan does not use XLA, and ignores these XLA_FLAGS: {' '.join(ignored)}")
     if count < 0:
         asked = re.findall(_COUNT_FLAG, flags)
         count = int(asked[-1]) if asked else 1
@@ -147,7 +147,7 @@ def _detected() -> str:
             return "cuda"
         if os.path.exists(_DRIVER_FILES[0]):
             message = "Running on the CPU. To use the NVIDIA GPU, install cotan[cuda]; or set JAX_PLATFORMS=cpu."
-            warnings.warn(message, stacklevel=2)
+            warn(message)
     return "tpu" if importlib.util.find_spec("libtpu") else "cpu"
 
 

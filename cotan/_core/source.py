@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -81,6 +82,14 @@ def with_user_line(message: str) -> str:
     """`message`, followed by where in the user's code it arose."""
     source = user_source()
     return message if source is None else f"{message}\nAt {source}."
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line, however deep inside Cotan the cause was found."""
+    frame, level = sys._getframe(1), 2
+    while frame.f_back is not None and not _is_user_file[frame.f_code.co_filename]:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def add_user_line(error: Exception) -> None:

@@ -191,6 +191,8 @@ class Lowered(_Planned):
 
         With `debug_info`, each operation of StableHLO names the line that it comes from.
         """
+        if dialect not in (None, "hlo", "llvm", "stablehlo"):  # the graph stands in for HLO
+            raise ValueError(with_user_line(f"as_text has the dialects 'llvm' and 'stablehlo', but got {dialect!r}."))
         if self._is_stablehlo(dialect):
             from cotan._backends.xla.module import lower
 

@@ -164,7 +164,8 @@ def flatten_arguments(
                     f"Error interpreting argument to {function_name(function)} as an abstract array. The problematic "
                     f"value is of type {type(leaf)} and was passed to the function at path "
                     f"{leaf_names(function, tree)[len(avals)]}; it is not a valid JAX type.\n"
-                    "Pass an array or a number, or mark the argument with static_argnums or static_argnames."
+                    "Pass an array or a number, mark the argument with static_argnums or static_argnames, "
+                    "or register its class as a pytree (tree_util.register_dataclass)."
                 )
             ) from None
     return leaves, tree, tuple(avals)

@@ -147,6 +147,9 @@ GeneralConvTranspose = _convolution_layer(lax.conv_transpose, "GeneralConvTransp
 Conv = functools.partial(GeneralConv, ("NHWC", "HWIO", "NHWC"))
 ConvTranspose = functools.partial(GeneralConvTranspose, ("NHWC", "HWIO", "NHWC"))
 Conv1DTranspose = functools.partial(GeneralConvTranspose, ("NHC", "HIO", "NHC"))
+Conv.__doc__ = "A `GeneralConv` of images whose channels come last."
+ConvTranspose.__doc__ = "A `GeneralConvTranspose` of images whose channels come last."
+Conv1DTranspose.__doc__ = "A `GeneralConvTranspose` of sequences whose channels come last."
 
 
 def BatchNorm(

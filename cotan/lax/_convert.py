@@ -2,7 +2,6 @@
 
 import builtins
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from cotan._core.array import Array, ArrayImpl, to_array, typeof
 from cotan._core.avals import ShapedArray
 from cotan._core.primitive import quietly
 from cotan._core.sizes import bint
-from cotan._core.source import with_user_line
+from cotan._core.source import warn, with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike
 from cotan.interpreters import ad, batching
 from cotan.lax import _formula as F
@@ -131,7 +130,7 @@ def requested_dtype(new_dtype: DTypeLike, name: str) -> DType:
     if found is not new_dtype and dtypes.kind(found) != "x" and not any(new_dtype is t for t in dtypes.PYTHON_SCALARS):
         if np.dtype(new_dtype).itemsize != found.itemsize:
             message = f"Explicitly requested dtype {np.dtype(new_dtype)} in {name} is not available, and will be "
-            warnings.warn(f"{message}truncated to dtype {found}. Set jax_enable_x64 to have it.", stacklevel=3)
+            warn(f"{message}truncated to dtype {found}. Set jax_enable_x64 to have it.")
     return found
 
 
@@ -142,7 +141,7 @@ def convert_element_type(operand: ArrayLike, new_dtype: DTypeLike) -> Array:
         operand = operand.__jax_array__()
     if typeof(operand).kind == "c" and dtypes.kind(new_dtype) != "c":
         message = "Casting complex values to real discards the imaginary part"
-        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)
+        warn(message, np.exceptions.ComplexWarning)
         operand = real(operand)
     return convert(operand, new_dtype)
 

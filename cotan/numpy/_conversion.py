@@ -1,6 +1,5 @@
 """Making arrays of other things, and changing an array's dtype."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from cotan._core.avals import ShapedArray
 from cotan._core.placement import device_put, on_default_device
 from cotan._core.primitive import quietly
 from cotan._core.sharding import with_out_sharding
-from cotan._core.source import with_user_line
+from cotan._core.source import warn, with_user_line
 from cotan._core.staging import traced_scalar
 from cotan._core.trace import Tracer, state
 from cotan._core.typing import ArrayLike, DType, DTypeLike
@@ -120,7 +119,7 @@ def _warn_if_imaginary_lost(x: Any, dtype: DType) -> None:
     is_complex = x.aval.kind == "c" if isinstance(x, Array) else np.iscomplexobj(x)
     if is_complex and dtypes.kind(dtype) in "iuf":
         message = "Casting complex values to real discards the imaginary part"
-        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=3)
+        warn(message, np.exceptions.ComplexWarning)
 
 
 def array(

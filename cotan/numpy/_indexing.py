@@ -1,7 +1,6 @@
 """Reading and updating through an index, with the cheapest primitive that can do it."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from cotan._core import dtypes, hooks
 from cotan._core.array import Array, ArrayImpl, typeof
 from cotan._core.avals import ShapedArray
 from cotan._core.sizes import RaggedSize
-from cotan._core.source import with_user_line
+from cotan._core.source import warn, with_user_line
 from cotan._core.trace import eval_trace, state
 from cotan._core.typing import ArrayLike, Shape
 from cotan.lax._addressing import CLIP, FILL_OR_DROP, PROMISE_IN_BOUNDS, GatherScatterMode
@@ -182,7 +181,7 @@ def _working_dtype(x: Array, values: Any, kind: str) -> Any:
     common = dtypes.join((dtype, False), (given.dtype, given.weak_type))[0]
     if common != dtype:
         message = f"Updating an array of {dtype} with {given.dtype} values can lose information. Convert them first."
-        warnings.warn(f"scatter inputs have incompatible types. {message}", FutureWarning, stacklevel=4)
+        warn(f"scatter inputs have incompatible types. {message}", FutureWarning)
     return dtype if kind == "set" else common
 
 

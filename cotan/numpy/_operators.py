@@ -21,6 +21,13 @@ def _foreign(symbol: str, *operands: Any) -> Any:
     if any(type(x) in _CONTAINERS for x in operands):
         names = " and ".join(repr(type(x).__name__) for x in operands)
         raise TypeError(with_user_line(f"unsupported operand type(s) for {symbol}: {names}. Use `asarray` first."))
+    if any(type(x).__module__.startswith(("jax.", "jaxlib.")) and hasattr(x, "aval") for x in operands):
+        raise TypeError(
+            with_user_line(
+                f"unsupported operand type(s) for {symbol}: an array of Cotan's and one of JAX's. To run a library "
+                "that imports JAX, start with `python -m cotan.compat`. To convert one array, use `np.asarray`."
+            )
+        )
     return NotImplemented
 
 

@@ -4,7 +4,6 @@ Each function here that returns values returns `Array`s. `name` is the public fu
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array, ArrayImpl, is_array_like, scalar, to_array
 from cotan._core.avals import ShapedArray
 from cotan._core.config import settings
-from cotan._core.source import with_user_line
+from cotan._core.source import warn, with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape
 from cotan.lax import _convert
 
@@ -179,7 +178,7 @@ def check_rank_promotion(name: str, shapes: Sequence[Shape]) -> None:
         raise ValueError(
             with_user_line(f"Operands could not be broadcast together for {name} on shapes {listed}. {advice}")
         )
-    warnings.warn(f"Following NumPy automatic rank promotion for {name} on shapes {listed}. {advice}", stacklevel=4)
+    warn(f"Following NumPy automatic rank promotion for {name} on shapes {listed}. {advice}")
 
 
 def _match_ranks(name: str, arrays: list[Array]) -> list[Array]:

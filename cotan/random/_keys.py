@@ -1,7 +1,6 @@
 """Making keys, and deriving new keys from them. A key is typed, from `key`, or raw uint32 words, from `PRNGKey`."""
 
 import operator
-import warnings
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array, is_array_like, to_array, typeof
 from cotan._core.avals import canonicalize_shape
 from cotan._core.config import settings
-from cotan._core.source import with_user_line
+from cotan._core.source import warn, with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike, ShapeLike
 from cotan.random._generators import Generator, KeyDType, generators
 from cotan.random._primitives import random_fold_in_p, random_seed_p, random_split_p, random_unwrap_p, random_wrap_p
@@ -47,7 +46,7 @@ def _typed(name: str, keys: Any) -> Array:
         message = f"{name} got a raw uint32 key while jax_legacy_prng_key forbids them. Use random.key(seed)."
         if settings.jax_legacy_prng_key == "error":
             raise ValueError(with_user_line(message))
-        warnings.warn(message, stacklevel=4)
+        warn(message)
     return random_wrap_p.bind(keys, impl=find_generator(None))
 
 

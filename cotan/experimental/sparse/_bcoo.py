@@ -2,12 +2,12 @@
 
 import math
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from cotan._core.source import warn
 from cotan import numpy as jnp
 from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
@@ -165,5 +165,5 @@ def bcoo_update_layout(
         )
         if on_inefficient == "error":
             refuse(SparseEfficiencyError, message)
-        warnings.warn(message, SparseEfficiencyWarning, stacklevel=2)
+        warn(message, SparseEfficiencyWarning)
     return packed(_layout.with_layout(mat._entries(), n_batch, n_dense))

@@ -1,4 +1,4 @@
-"""The wire format, which `docs/wire-format.md` specifies."""
+"""The wire format, which `docs/inside/wire-format.md` specifies."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,10 +1,10 @@
 """Linear systems with SciPy's arguments."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
+from cotan._core.source import warn
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core.array import Array
@@ -31,11 +31,10 @@ def _solve_with(name: str, solver: Callable[[Array, Array], Array], a: ArrayLike
     a, b = promote_dtypes_inexact(a, b, name=name)
     many_vectors = b.ndim > 1 and a.ndim == b.ndim + 1 and a.shape[-1] == b.shape[-1]
     if many_vectors:
-        warnings.warn(
+        warn(
             f"{name}: batched 1D solves with b.ndim > 1 are deprecated, since b could be a matrix. "
             "Pass b[..., None] and drop the result's last axis.",
             FutureWarning,
-            stacklevel=3,
         )
     return solve_broadcasting(name, solver, a, b, b.ndim == 1 or many_vectors)
 

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
-from cotan._core.source import with_user_line
+from cotan._core.source import warn, with_user_line
 from cotan._core.typing import ArrayLike, DType
 from cotan.lax.linalg._matrix import cast, join, padded, stretch, where
 from cotan.numpy._promotion import promote_dtypes_inexact, to_inexact_array
@@ -111,8 +110,8 @@ def _segments_of(x: Array, window: Any, nperseg: int | None, noverlap: int | Non
     if isinstance(window, (str, tuple)):
         nperseg = 256 if nperseg is None else nperseg
         if nperseg > available:
-            warnings.warn(
-                f"nperseg={nperseg} is greater than input_length={available}, using nperseg={available}", stacklevel=3
+            warn(
+                f"nperseg={nperseg} is greater than input_length={available}, using nperseg={available}"
             )
             nperseg = available
     values = _window(window, nperseg, x.dtype)
@@ -125,7 +124,7 @@ def _segments_of(x: Array, window: Any, nperseg: int | None, noverlap: int | Non
 
 def _is_onesided(x: Array, asked: bool) -> bool:
     if asked and x.aval.kind == "c":
-        warnings.warn("Input data is complex, switching to return_onesided=False", stacklevel=3)
+        warn("Input data is complex, switching to return_onesided=False")
     return asked and x.aval.kind != "c"
 
 
