@@ -30,7 +30,7 @@ lint: .venv/installed-lint
 	$(BIN)/lint-imports
 
 docs: .venv/installed-docs
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench bench-more bench-generation ecosystem: export JAX_PLATFORMS = cpu
 

@@ -67,11 +67,11 @@ nav:
           - guides/limits.md
       - Devices:
           - devices.md
-          - parallel.md
+          - guides/sharding.md
           - guides/xmap.md
           - guides/processes.md
       - Programs:
-          - export.md
+          - guides/export.md
           - guides/programs.md
           - guides/shipping.md
   - Inside:
