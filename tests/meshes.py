@@ -31,6 +31,17 @@ def put(x, mesh, *spec):
     return cotan.device_put(x, cotan.NamedSharding(mesh, cotan.P(*spec)))
 
 
+def random_sharding(rng, mesh, shape):
+    entries, left = [[] for _ in shape], list(shape)
+    for name, size in rng.sample(mesh.shape_tuple, len(mesh.axis_names)):
+        fitting = [axis for axis, n in enumerate(left) if n % size == 0]
+        if fitting and rng.random() < 0.85:
+            axis = rng.choice(fitting)
+            entries[axis].append(name)
+            left[axis] //= size
+    return cotan.NamedSharding(mesh, cotan.P(*entries))
+
+
 def numbers(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 

@@ -271,19 +271,60 @@ def branch_or_repeat(p, rng, x):
     return lax.switch(count, [lambda v: step(seeds[0], v), lambda v: v, lambda v: step(seeds[1], v)], state)
 
 
+def symbolic_step(rng, x, values, lengths):
+    """One operation on whole numbers, which may work along symbolic axes. `lengths` are for index arrays."""
+    axis, kind = rng.randrange(x.ndim), rng.randrange(14)
+    size, before = x.shape[axis], (slice(None),) * axis
+    ramp = jnp.arange(rng.choice(lengths)) * 3 - 1
+    if kind == 0:
+        return x.transpose(rng.sample(range(x.ndim), x.ndim))
+    if kind == 1:
+        return x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :]) if rng.random() < 0.5 else x.reshape(x.shape[::-1])
+    if kind == 2:
+        return x[(*before, rng.choice([slice(None, None, -1), slice(None, None, 2), slice(-2, None), slice(3)]))]
+    if kind == 3:
+        config = [(rng.randint(0, 2), rng.randint(0, 2), int(rng.random() < 0.2)) for _ in x.shape]
+        return lax.pad(x, np.float32(1), [each if rng.random() < 0.5 else (0, 0, 0) for each in config])
+    if kind == 4:
+        return jnp.concatenate([x, x[(*before, slice(1))] + 1, -x], axis)[(*before, slice(1, None))]
+    if kind in (5, 6):
+        reduced = rng.choice([jnp.sum, jnp.max])(x, axis, keepdims=True)
+        return small(x - reduced if kind == 5 else reduced)
+    if kind in (7, 8):
+        y, other = rng.choice([(y, n) for y in [*values, x] for n in range(y.ndim) if y.shape[n] == size])
+        return small(jnp.tensordot(x, y, (axis, other)))[None] if x.ndim + y.ndim < 6 else x
+    if kind == 9:
+        return jnp.take(x, ramp, axis, mode="clip")
+    if kind == 10:
+        return small(x.at[(*before, ramp)].add(jnp.take(x, ramp, axis, mode="clip")))
+    if kind == 11:
+        return small(rng.choice([jnp.cumsum, jnp.sort])(x, axis))
+    if kind == 12:
+        return lax.scan(lambda total, row: (small(total + row),) * 2, x[0], x, reverse=rng.random() < 0.5)[1]
+    return small(x * rng.choice([y for y in [*values, x] if y.shape == x.shape]) + 1)
+
+
+def whole_numbers(data, shape, dtype):
+    """An argument. `data` is a seed or a NumPy generator."""
+    dtype = jnp.dtype(dtype)
+    values = np.random.default_rng(data).integers(0 if dtype.kind in "ub" else -3, 4, shape)
+    return (values + 1j * np.flip(values) if dtype.kind == "c" else values).astype(dtype)
+
+
+def random_type(rng, limit):
+    shape = []
+    for _ in range(rng.randint(1, 4)):
+        fitting = [n for n in SIZES if n * math.prod(shape) <= limit]
+        shape.append(0 if rng.random() < 0.01 else rng.choice(fitting[len(fitting) // 2 * rng.randint(0, 1) :]))
+    dtype = rng.choice(COMMON if rng.random() < 0.7 else RARE)
+    return tuple(rng.sample(shape, len(shape))), dtype
+
+
 def make(seed):
     """A function, and its arguments."""
     rng, data = random.Random(seed), np.random.default_rng(seed)
     limit = rng.choice([20, 300, 5000, 150_000])
-    args = []
-    for _ in range(rng.randint(1, 3)):
-        shape = []
-        for _ in range(rng.randint(1, 4)):
-            fitting = [n for n in SIZES if n * math.prod(shape) <= limit]
-            shape.append(0 if rng.random() < 0.01 else rng.choice(fitting[len(fitting) // 2 * rng.randint(0, 1) :]))
-        dtype = jnp.dtype(rng.choice(COMMON if rng.random() < 0.7 else RARE))
-        values = data.integers(0 if dtype.kind in "ub" else -3, 4, rng.sample(shape, len(shape)))
-        args.append((values + 1j * np.flip(values) if dtype.kind == "c" else values).astype(dtype))
+    args = [whole_numbers(data, *random_type(rng, limit)) for _ in range(rng.randint(1, 3))]
     steps = rng.randint(2, 12)
 
     def function(*inputs):

@@ -129,43 +129,6 @@ def test_random_programs(seed):
     check_batched(seed)
 
 
-def small(x):
-    return x - 7 * jnp.floor(x / 7) - 3
-
-
-def random_step(rng, x, values):
-    """One operation on whole numbers, which may work along symbolic axes."""
-    axis, kind = rng.randrange(x.ndim), rng.randrange(14)
-    size, before = x.shape[axis], (slice(None),) * axis
-    ramp = jnp.arange(rng.choice([a, c, 5])) * 3 - 1
-    if kind == 0:
-        return x.transpose(rng.sample(range(x.ndim), x.ndim))
-    if kind == 1:
-        return x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :]) if rng.random() < 0.5 else x.reshape(x.shape[::-1])
-    if kind == 2:
-        return x[(*before, rng.choice([slice(None, None, -1), slice(None, None, 2), slice(-2, None), slice(3)]))]
-    if kind == 3:
-        config = [(rng.randint(0, 2), rng.randint(0, 2), int(rng.random() < 0.2)) for _ in x.shape]
-        return lax.pad(x, 1.0, [each if rng.random() < 0.5 else (0, 0, 0) for each in config])
-    if kind == 4:
-        return jnp.concatenate([x, x[(*before, slice(1))] + 1, -x], axis)[(*before, slice(1, None))]
-    if kind in (5, 6):
-        reduced = rng.choice([jnp.sum, jnp.max])(x, axis, keepdims=True)
-        return small(x - reduced if kind == 5 else reduced)
-    if kind in (7, 8):
-        y, other = rng.choice([(y, n) for y in [*values, x] for n in range(y.ndim) if y.shape[n] == size])
-        return small(jnp.tensordot(x, y, (axis, other)))[None] if x.ndim + y.ndim < 6 else x
-    if kind == 9:
-        return jnp.take(x, ramp, axis, mode="clip")
-    if kind == 10:
-        return small(x.at[(*before, ramp)].add(jnp.take(x, ramp, axis, mode="clip")))
-    if kind == 11:
-        return small(rng.choice([jnp.cumsum, jnp.sort])(x, axis))
-    if kind == 12:
-        return lax.scan(lambda total, row: (small(total + row),) * 2, x[0], x, reverse=rng.random() < 0.5)[1]
-    return small(x * rng.choice([y for y in [*values, x] if y.shape == x.shape]) + 1)
-
-
 def check_symbolic(seed):
     rng = random.Random(seed)
     shapes = [[rng.choice([a, a, b, c, 2 * b, a + 1, 1, 3, 8, 20]) for _ in range(rng.randint(0, 2))] for _ in range(2)]
@@ -174,7 +137,7 @@ def check_symbolic(seed):
     def steps(*inputs):
         values = list(inputs)
         for _ in range(rng.randint(2, 7)):
-            values.append(random_step(rng, rng.choice(values[-3:]), values))
+            values.append(random_programs.symbolic_step(rng, rng.choice(values[-3:]), values, [a, c, 5]))
         return values[-1], rng.choice(values)
 
     jaxpr, data = trace_closed(steps, [ShapedArray(shape, "float32") for shape in shapes]), np.random.default_rng(seed)

@@ -1,46 +1,54 @@
 """Compiled code stays inside its arrays: each is placed against a page that may not be touched."""
 
+import signal
 import subprocess
 import sys
 
 import pytest
 
-SOURCE = """
-import ctypes, mmap, sys
-import numpy as np
+PROGRAMS = """
+import sys
 import random_programs
-from cotan._backends.cpu import allocator
-from cotan._backends.cpu.executable import Executable
+from fences import fences
 from cotan._core import config
 
-def fenced(shape, dtype, nbytes):
-    inside = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = mmap.mmap(-1, inside + 2 * mmap.PAGESIZE)
-    start = np.frombuffer(memory, np.uint8).ctypes.data
-    for fence in start, start + mmap.PAGESIZE + inside:
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    array = np.ndarray(shape, dtype, memory, mmap.PAGESIZE + (inside - nbytes if seed % 3 else 0))
-    array.reshape(-1).view(np.uint8)[:] = 0xFF  # so that reading what was never written shows
-    return array
-
-def moved(array):
-    copy = fenced(array.shape, array.dtype, array.nbytes)
-    copy[...] = array
-    return copy
-
-call = Executable.__call__
-allocator.empty = allocator.pooled = fenced
-Executable.__call__ = lambda self, inputs: call(self, list(map(moved, inputs)))
 with config.cpu_target(sys.argv[1]):
     for seed in range(int(sys.argv[2]), int(sys.argv[3])):
         print(seed, flush=True)
-        random_programs.check(seed)
+        with fences("end" if seed % 3 else "start", temporaries=seed % 2):
+            random_programs.check(seed)
 """
+
+# A temporary is given room for one element too few.
+OVERRUN = """
+import sys
+import cotan, cotan.numpy as jnp
+from fences import fences
+from cotan._compiler.steps import Buffer
+
+nbytes = Buffer.nbytes.fget
+Buffer.nbytes = property(lambda self: nbytes(self) - 4 * (self.size == 1001))
+with fences("end", temporaries=sys.argv[1] == "fenced"):
+    cotan.jit(lambda x: cotan.lax.optimization_barrier(x + 1).sum())(jnp.ones(1001))
+"""
+
+
+@pytest.fixture
+def run(request):
+    def run(source, *args):
+        command = [sys.executable, "-c", source, *map(str, args)]
+        return subprocess.run(command, cwd=request.config.rootpath / "tests", capture_output=True, text=True)
+
+    return run
 
 
 @pytest.mark.parametrize("seeds", [(50_000, 50_080), pytest.param((51_000, 52_000), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("target", ["host", "512"])
-def test_random_programs_between_fences(target, seeds, request):
-    command = [sys.executable, "-c", SOURCE, target, *map(str, seeds)]
-    done = subprocess.run(command, cwd=request.config.rootpath / "tests", capture_output=True, text=True)
+def test_random_programs_between_fences(target, seeds, run):
+    done = run(PROGRAMS, target, *seeds)
     assert done.returncode == 0, (done.stdout[-7:], done.stderr[-2000:])
+
+
+def test_a_fence_stops_an_overrun_inside_the_arena(run):
+    assert run(OVERRUN, "open").returncode == 0
+    assert -run(OVERRUN, "fenced").returncode in (signal.SIGSEGV, signal.SIGBUS)

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 import random_programs
-from meshes import assert_trees_close, collectives, mesh_of, numbers, put
+from meshes import assert_trees_close, collectives, mesh_of, numbers, put, random_sharding
 from oracle import x64
 
 import cotan as jax
@@ -13,17 +13,6 @@ from cotan.sharding import AbstractMesh
 
 LINE, GRID = mesh_of(d=4), mesh_of(a=2, b=2)
 MESHES = [mesh_of(d=2), LINE, GRID, mesh_of(a=2, b=3), mesh_of(a=2, one=1, b=2, c=2)]
-
-
-def random_sharding(rng, mesh, shape):
-    entries, left = [[] for _ in shape], list(shape)
-    for name, size in rng.sample(mesh.shape_tuple, len(mesh.axis_names)):
-        fitting = [axis for axis, n in enumerate(left) if n % size == 0]
-        if fitting and rng.random() < 0.85:
-            axis = rng.choice(fitting)
-            entries[axis].append(name)
-            left[axis] //= size
-    return NamedSharding(mesh, P(*entries))
 
 
 def check_blocks(found, expected):
