@@ -23,7 +23,7 @@ from cotan.lax._typed import counting
 __all__ = ["approx_max_k", "approx_min_k", "approx_top_k_p", "sort", "sort_key_val", "sort_p", "top_k", "top_k_p"]
 
 
-def _on_rows(function: Callable[..., Sequence[Any]], arrays: Sequence[Any], axis: int) -> list[Any]:
+def on_rows(function: Callable[..., Sequence[Any]], arrays: Sequence[Any], axis: int) -> list[Any]:
     """Apply a function of matrices, whose rows run along `axis`."""
     aval = typeof(arrays[0])
     length, others = aval.shape[axis], _shapes.without(aval.shape, (axis,))
@@ -65,7 +65,7 @@ class Sort(Builtin):
         aval = typeof(arrays[0])
         if not aval.size or aval.shape[dimension] == 1:
             return list(arrays)
-        return _on_rows(lambda *rows: _ordering.sorted_rows(rows, num_keys), arrays, dimension)
+        return on_rows(lambda *rows: _ordering.sorted_rows(rows, num_keys), arrays, dimension)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, dimension: int, **params: Any) -> Any:
         *outputs, order = self.bind(
@@ -110,7 +110,7 @@ class TopK(Builtin):
     def expand(self, x: Any, *, k: int, axis: int) -> list[Any]:
         if not k or not typeof(x).size:
             return [_creation.zeros(aval) for aval in self.abstract(typeof(x), k=k, axis=axis)]
-        (order,) = _on_rows(lambda rows: [_ordering.best_in_rows(rows, k)], [x], axis)
+        (order,) = on_rows(lambda rows: [_ordering.best_in_rows(rows, k)], [x], axis)
         return [take_along(x, order, axis, unique=True), order]
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, k: int, axis: int) -> Any:

@@ -99,6 +99,10 @@ def oscillator(p):
     return (lax.scan(step, jnp.ones(2, p.dtype), length=40)[1] ** 2).sum()
 
 
+def tree_sum(xs):
+    return xs[0] if len(xs) == 1 else tree_sum(xs[::2]) + tree_sum(xs[1::2])
+
+
 def smoothed(u):
     return wrapped(jnp.roll(u, 1, 0) + jnp.roll(u, -1, 1))
 
@@ -108,6 +112,7 @@ def summed_products(xs):
 
 
 program("vectors", lambda x, b: x * b + 1, (600, 1024), (1024,))
+program("hundreds of operands", lambda *xs: tree_sum(xs), *[(40,)] * 580)
 program("odd size", lambda x: x * 2 + x[::-1], (70001,))
 program("unaligned slices", lambda x: x[1:-3] + x[4:], (4100,))
 program("complex", lambda z: z * z.conj() + z, typed("complex64", 3000))

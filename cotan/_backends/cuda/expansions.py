@@ -23,7 +23,7 @@ from cotan.lax._formula import Term
 from cotan.lax._gather import take_along
 from cotan.lax._geometry import padded
 from cotan.lax._opaque import foreign_call_p
-from cotan.lax._sort import _on_rows as on_rows
+from cotan.lax._sort import on_rows
 from cotan.lax._typed import cast, counting
 
 _RUN = 8  # neighbours that one thread accumulates

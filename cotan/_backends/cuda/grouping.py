@@ -17,7 +17,7 @@ from cotan._compiler import index as ix
 from cotan._compiler.graph import Block
 from cotan._compiler.steps import Buffer, Step
 
-_MOST_BUFFERS = 400  # a kernel's arguments must fit in 4 KB
+_MOST_BUFFERS = 400  # each is an argument, which the host copies at every launch
 _MOST_CODE = 6000  # instructions; `ptxas` takes more than linear time on one kernel
 _REPEATED_POINTS = 64  # up to which every block may do a kernel's work for itself
 _SWEPT_BYTES = 16 << 10

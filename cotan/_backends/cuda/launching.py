@@ -112,7 +112,6 @@ class _Launch:
         self.loops = [step for step in steps.all_steps(group.items) if isinstance(step, steps.Loop)]
         self.arguments: list[Buffer] = []
         self.places: dict[Buffer, Place] = {}
-        self.outside: dict[Buffer, Place] = {}
         self.shared = self.variables = 0
         self.counters = [loop.counter for loop in self.loops] + [group.counter] * (group.counter is not None)
         used = dict.fromkeys([*(x for work in self.works for x in work.touched()), *deciders(group.items)])
@@ -128,27 +127,29 @@ class _Launch:
         (start, end), (first, last) = (self.lives.get(x, (0, len(self.group.items))) for x in (a, b))
         return start <= last and first <= end
 
+    def _tile(self, points: int, enough: int) -> int:
+        """How many rows of `points` points a block takes: `enough` points, if that leaves every processor a block."""
+        group, rows = self.group, self.group.rows
+        if group.counter is not None:
+            return 1
+        spread = rows // ENOUGH_BLOCKS if group.partials else max(rows // PROCESSORS, 2 * WARP // points)
+        tile, moments = min(power_below(min(enough // points, spread)), rows), range(len(group.items))
+        held = max(sum(x.nbytes for x, (first, last) in self.lives.items() if first <= n <= last) for n in moments)
+        while tile > 1 and held * tile > rows * SHARED_BYTES // 2:
+            tile //= 2
+        return tile
+
     def _choose_tiles(self) -> None:
         group, rows = self.group, self.group.rows
         points = max([work.points // (1 if work in group.whole else rows) for work in self.works], default=1)
         largest = max(self.used, key=lambda x: (x.size, x not in self.inside), default=None)
-        enough = _TILE_BYTES // max(elements.BYTES[largest.dtype] if largest else 4, 2)
-        self.tile = 1
-        if group.counter is None:
-            # A loop's steps wait for each other, so it wants more blocks with less to do.
-            most = (THREADS if self.loops else enough) // points
-            spread = max(rows // (ENOUGH_BLOCKS if group.partials else PROCESSORS), WARP * 2 // points)
-            self.tile = min(power_below(min(most, spread, rows // ENOUGH_BLOCKS if group.partials else most)), rows)
-            moments = range(len(group.items))
-            most = max(sum(x.nbytes for x, (first, last) in self.lives.items() if first <= n <= last) for n in moments)
-            while self.tile > 1 and most * self.tile > rows * SHARED_BYTES // 2:
-                self.tile //= 2
+        # A loop's steps wait for each other, so it wants more blocks with less to do.
+        enough = THREADS if self.loops or not largest else _TILE_BYTES // max(elements.BYTES[largest.dtype], 2)
+        self.tile = self._tile(points, enough)
         self.tiles = -(-rows // self.tile)
         self.blocks = ENOUGH_BLOCKS if group.partials else min(self.tiles, _MOST_BLOCKS)
         points *= self.tile
-        each = (
-            1 if self.loops else min(enough // THREADS, power_below(points * self.blocks // (ENOUGH_BLOCKS * THREADS)))
-        )
+        each = power_below(min(enough, points * self.blocks // ENOUGH_BLOCKS) // THREADS)
         heavy = any(len(work.kernel.ops) > 64 for work in self.works) or group.code > 1000
         most = THREADS if heavy or group.partials else 2 * THREADS
         self.threads = 1 if points == 1 else min(max(power_above(points // each), WARP), most)

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from cotan._backends.cuda.plan import Matmul, Matrices
+from cotan._backends.cuda.plan import Matmul, Matrices, Memory
+from cotan._backends.cuda.schedule import VECTOR_BYTES
 from cotan._compiler import elements
 from cotan._compiler import index as ix
 from cotan._compiler.graph import Graph, Layout, Node, inverse, strides_of
@@ -19,8 +20,8 @@ _SMALL_EACH = 16**3  # and in each matrix of a batch, up to which the library's 
 _HALVES = ("bfloat16", "float16")
 _NAMES = {"f32": "float32", "f64": "float64", "i32": "int32"}
 _WORTH_PADDING = 1 << 28  # multiplications
-_VECTOR_BYTES = 16
-_LARGEST = 2**31 - _VECTOR_BYTES
+_UNPLACED = Memory("", 0, 0)  # until memory has been planned
+_LARGEST = 2**31 - VECTOR_BYTES
 
 
 def _allows_tf32(precision: Any) -> bool:
@@ -44,18 +45,16 @@ def _matrices(
     source, start = (x.args[0], x.attr.offset) if x.op == "view" else (x, 0)
     if batch is not None and batch >= 0 and down and along and (x.op != "view" or len(x.args) == 1):
         lying = down == 1 and along >= rows
+        leading, length = (along, rows) if lying else (down, columns)
         # Tensor cores want 16 bytes at a time, which is worth a copy if that gives it.
-        leading, length, whole = (
-            *((along, rows) if lying else (down, columns)),
-            _VECTOR_BYTES // elements.BYTES[x.dtype],
-        )
+        whole = VECTOR_BYTES // elements.BYTES[x.dtype]
         aligned = math.gcd(start, batch, leading) % whole == 0 or (length % whole != 0 and transposed is None)
         if (lying or (along == 1 and down >= columns)) and transposed in (None, lying) and aligned:
-            return graph.in_memory(source), Matrices(None, dtype, start, batch, leading, lying)  # type: ignore[arg-type]
+            return graph.in_memory(source), Matrices(_UNPLACED, dtype, start, batch, leading, lying)
     if transposed is None:
         transposed = abs(strides_of(x)[axes[1][-1]]) == 1
     order = (*axes[0], *axes[2], *axes[1]) if transposed else (*axes[0], *axes[1], *axes[2])
-    matrices = Matrices(None, dtype, 0, rows * columns, rows if transposed else columns, transposed)  # type: ignore[arg-type]
+    matrices = Matrices(_UNPLACED, dtype, 0, rows * columns, rows if transposed else columns, transposed)
     return graph.in_memory(graph.transpose(x, order)), matrices
 
 
@@ -67,7 +66,7 @@ def _padded(graph: Graph, side: Side, axis: int, multiple: int) -> Side:
 
 def _for_tensor_cores(graph: Graph, rows: Side, columns: Side, always: bool) -> tuple[Side, Side]:
     """The operands with zeros added, so that each axis that lies along memory is a whole number of 16 bytes."""
-    multiple = _VECTOR_BYTES // elements.BYTES[rows.node.dtype]
+    multiple = VECTOR_BYTES // elements.BYTES[rows.node.dtype]
 
     def is_wanted(side: Side, axes: Sequence[int], lies: bool = False) -> bool:
         lies = lies or any(strides_of(side.node)[axis] == 1 for axis in axes)
@@ -87,7 +86,7 @@ def _by_library(graph: Graph, rows: Side, columns: Side, given: str, result: str
     a, left = _matrices(graph, rows.node, left_axes, given, False if integers else None)
     b, right = _matrices(graph, columns.node, right_axes, given, True if integers else None)
     m, n = rows.count(rows.free), columns.count(columns.free)
-    out = Matrices(None, result, 0, m * n, n, False)  # type: ignore[arg-type]
+    out = Matrices(_UNPLACED, result, 0, m * n, n, False)
     product = Matmul(out, left, right, rows.count(rows.batch), m, n, rows.count(rows.summed), compute)
     shape = (*rows.sizes(rows.batch), *rows.sizes(rows.free), *columns.sizes(columns.free))
     dtype = "u16" if result in _HALVES else next(key for key, name in _NAMES.items() if name == result)

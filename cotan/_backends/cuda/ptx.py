@@ -22,9 +22,9 @@ def _initialise() -> None:
 
 @functools.cache
 def _machine(gpu: Gpu) -> Any:
-    """With no version named, LLVM writes the oldest PTX that has this target, so that the most drivers accept it."""
+    """PTX 8.1 is the oldest, and so the one that most drivers take, in which arguments can fill more than 4 KB."""
     _initialise()
-    return llvm.Target.from_triple(_TRIPLE).create_target_machine(cpu=f"sm_{gpu.capability}", opt=1)
+    return llvm.Target.from_triple(_TRIPLE).create_target_machine(cpu=f"sm_{gpu.capability}", features="+ptx81", opt=1)
 
 
 @functools.lru_cache(maxsize=512)
