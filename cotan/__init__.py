@@ -64,7 +64,7 @@ _LAZY = {
     "_environment": "print_environment_info",
     "_transforms.custom": "closure_convert custom_gradient",
     "_transforms.jacobians": "hessian jacfwd jacobian jacrev",
-    "_transforms.passes": "fwd_and_bwd",
+    "_transforms.fwd_and_bwd": "fwd_and_bwd",
     "_transforms.remat": "checkpoint remat",
     "lax._callbacks": "effects_barrier pure_callback",
     "lax._custom_derivatives": "custom_jvp custom_vjp",

@@ -29,7 +29,7 @@ _FlatRule = Callable[[int, Sequence[bool], Sequence[Any]], tuple[list[Any], list
 def _by_default(call: ClosedJaxpr, size: int, batched: Sequence[bool], args: Sequence[Any]) -> tuple[Any, Any]:
     dims = [0 if flag else None for flag in batched]
     outputs, out_dims = batching.batch_flat(call, batching.AxisData(None, size), args, dims)
-    moved = [x if dim is None else batching.moveaxis(x, dim, 0) for x, dim in zip(outputs, out_dims)]
+    moved = batching.batches_in_front(outputs, out_dims)
     return moved, [dim is not None for dim in out_dims]
 
 
@@ -47,12 +47,12 @@ class _CustomVmapCall(Builtin):
         return call(*args)
 
     def batch(self, args: Sequence[Any], dims: Sequence[Any], *, call: ClosedJaxpr, rule: _FlatRule) -> Any:
-        moved = [x if dim is None else batching.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
+        moved = batching.batches_in_front(args, dims)
         outputs, batched = rule(batching.batch_size(args, dims), [dim is not None for dim in dims], moved)
         return outputs, [0 if flag else None for flag in batched]
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, call: ClosedJaxpr, rule: _FlatRule) -> Any:
-        count, nonzeros = len(primals), [type(t) is not ad.Zero for t in tangents]
+        count, nonzeros = len(primals), ad.nonzero_flags(tangents)
         zeros = partition(nonzeros, tangents)[0]
         both, nonzeros_out = ad.jvp_jaxpr(call, nonzeros, False)
         tangent_map = pe.dce_closed_jaxpr(both, [i >= len(call.outvars) for i in range(len(both.outvars))], True)[0]
@@ -77,9 +77,7 @@ class _CustomVmapCall(Builtin):
 
         outputs = self.bind(*primals, call=call, rule=rule)
         results = self.bind(*primals, *select(nonzeros, tangents), call=tangent_map, rule=derivative_of_rule)
-        return outputs, merge(
-            nonzeros_out, map(ad.Zero.from_primal_value, partition(nonzeros_out, outputs)[0]), results
-        )
+        return outputs, ad.with_zeros(outputs, nonzeros_out, results)
 
     def partial_eval(self, trace: pe.JaxprTrace, *args: Any, call: ClosedJaxpr, rule: _FlatRule) -> list[Any]:
         # The rule covers the whole call, and reverse mode needs its two halves apart.

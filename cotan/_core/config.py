@@ -18,7 +18,7 @@ class _Settings(threading.local):
 
 
 settings = _Settings()
-_options: dict[str, "Option"] = {}
+registry: dict[str, "Option"] = {}
 _lock = threading.RLock()
 _overriding: dict[int, dict[str, Any]] = {}  # the overrides of each thread that has any
 _keys: dict[tuple[Any, ...], tuple[Any, ...]] = {}
@@ -26,13 +26,13 @@ _UNSET: Any = object()
 
 
 def _key_for(overrides: dict[str, Any]) -> tuple[Any, ...]:
-    key = tuple(overrides.get(name, getattr(_Settings, name)) for name, option in _options.items() if option.traced)
+    key = tuple(overrides.get(name, getattr(_Settings, name)) for name, option in registry.items() if option.traced)
     return _keys.setdefault(key, key)  # interned, so that a jitted call can compare by identity
 
 
 def traced_names() -> list[str]:
     """The names of the options in `settings.key`."""
-    return [name for name, option in _options.items() if option.traced]
+    return [name for name, option in registry.items() if option.traced]
 
 
 def _refresh_keys() -> None:
@@ -80,7 +80,7 @@ class Option:
             except ValueError as error:
                 raise ValueError(f"The environment variable {name.upper()} is invalid: {error}") from None
         with _lock:
-            _options[name] = self
+            registry[name] = self
             self.set(value)
 
     @property
@@ -162,7 +162,7 @@ class Config:
     @property
     def values(self) -> dict[str, Any]:
         """Every option and its value."""
-        return {name: option.value for name, option in _options.items()}
+        return {name: option.value for name, option in registry.items()}
 
     @property
     def x64_enabled(self) -> bool:
@@ -177,9 +177,9 @@ class Config:
         super().__setattr__(name, value)
 
     def _option(self, name: str) -> Option:
-        if name not in _options:
+        if name not in registry:
             raise AttributeError(f"Unrecognized config option: {name}. `config.values` lists them all.")
-        return _options[name]
+        return registry[name]
 
 
 config = Config()

@@ -5,7 +5,7 @@ import sys
 
 from absl import app, flags
 
-from cotan._core.config import _options
+from cotan._core.config import registry
 
 _DEFINE = {
     bool: flags.DEFINE_boolean,
@@ -18,14 +18,14 @@ _DEFINE = {
 @functools.cache
 def define_flags() -> None:
     """Give each option a flag, which takes effect once the command line has been parsed."""
-    for name, option in _options.items():
+    for name, option in registry.items():
         if (define := _DEFINE.get(type(option.default))) is not None:
             define(name, option.default, option.__doc__)
     app.call_after_init(_apply_flags)
 
 
 def _apply_flags() -> None:
-    for name, option in _options.items():
+    for name, option in registry.items():
         if name in flags.FLAGS and flags.FLAGS[name].present:
             option.set(flags.FLAGS[name].value)
 

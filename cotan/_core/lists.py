@@ -1,4 +1,4 @@
-"""Splitting and merging flat argument lists."""
+"""Splitting and merging flat argument lists, and the masks that say how."""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
@@ -32,3 +32,17 @@ def merge(mask: Iterable[bool], clear: Iterable[T], flagged: Iterable[T]) -> lis
     """The inverse of `partition`."""
     sources = iter(clear), iter(flagged)
     return [next(sources[bool(flag)]) for flag in mask]
+
+
+def one_each(flags: bool | Sequence[bool], count: int) -> Sequence[bool]:
+    """An argument that is one flag for all of `count` items, or a flag for each, in the second form."""
+    return [flags] * count if isinstance(flags, bool) else flags
+
+
+def either(*masks: Sequence[bool]) -> list[bool]:
+    """The flags that are set in any of the masks."""
+    return [any(flags) for flags in zip(*masks, strict=True)]
+
+
+def negated(mask: Sequence[bool]) -> list[bool]:
+    return [not flag for flag in mask]

@@ -209,11 +209,6 @@ def get_mesh() -> Mesh:
     return settings.cotan_mesh or _no_mesh
 
 
-def entered_mesh() -> Mesh:
-    """The mesh of the innermost `with mesh:`, or an empty one."""
-    return settings.cotan_entered_mesh or _no_mesh
-
-
 def mesh_in_force(needed_by: str) -> Any:
     """The mesh that a bare `PartitionSpec` refers to."""
     if (mesh := settings.cotan_abstract_mesh or settings.cotan_entered_mesh) is None:

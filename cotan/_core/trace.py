@@ -1,8 +1,9 @@
 """Traces, which interpret primitives, and the tracers that carry their values."""
 
+import collections
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -75,6 +76,32 @@ class set_current_trace:
 
     def __exit__(self, *exception: object) -> None:
         state.trace = self.previous
+
+
+_reopened: collections.Counter[Any] = collections.Counter()  # how many contexts hold each ended trace open
+_reopening = threading.Lock()
+
+
+@contextlib.contextmanager
+def reopened(owners: Iterable[Any]) -> Iterator[None]:
+    """A context in which the tracers of these traces or tags can be used, although they may have ended.
+
+    A custom rule does that, and it belongs to a cached jaxpr that several threads may differentiate at once.
+    """
+    with _reopening:
+        held = {owner for owner in owners if owner.ended or owner in _reopened}
+        for owner in held:
+            _reopened[owner] += 1
+            owner.ended = False
+    try:
+        yield
+    finally:
+        with _reopening:
+            for owner in held:
+                _reopened[owner] -= 1
+                if not _reopened[owner]:
+                    del _reopened[owner]
+                    owner.ended = True
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from cotan._core import dtypes
 from cotan._core.array import is_array_like, scalar, to_array, typeof
 from cotan._core.avals import ShapedArray
 from cotan._core.jaxpr import Jaxpr
@@ -13,17 +12,14 @@ from cotan._core.source import with_user_line
 from cotan._core.tree import PyTreeDef, leaf_paths, register_pytree_node, tree_flatten, tree_leaves
 from cotan._core.typing import PyTree
 from cotan._transforms.boundary import api_boundary, check_callable, hide_own_frames, transformed
+from cotan._transforms.jit_arguments import described_type
 from cotan.interpreters import ad
 from cotan.interpreters import partial_eval as pe
+from cotan.interpreters._tracing import flatten_arrays
 from cotan.lax._convert import convert
 from cotan.lax._state import is_ref
 
 ArgNums = int | Sequence[int]
-
-
-def _flatten_arrays(tree: PyTree) -> tuple[list[Any], PyTreeDef]:
-    leaves, treedef = tree_flatten(tree)
-    return [to_array(x) for x in leaves], treedef
 
 
 def _accept(tangent: Any, expected: ShapedArray) -> Any:
@@ -42,7 +38,7 @@ def jvp(fun: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = Fa
                 f"found {type(primals).__name__} and {type(tangents).__name__}."
             )
         )
-    inputs, in_tree = _flatten_arrays(primals)
+    inputs, in_tree = flatten_arrays(primals)
     given, tangent_tree = tree_flatten(tangents)
     if in_tree != tangent_tree:
         raise TypeError(
@@ -201,7 +197,7 @@ def _linearize(
 def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`fun(*primals)` and its derivative there, as a function of tangents that does not run `fun` again."""
     check_callable(fun)
-    return _linearize(Pushforward, fun, *_flatten_arrays(primals), has_aux)
+    return _linearize(Pushforward, fun, *flatten_arrays(primals), has_aux)
 
 
 def _no_reduce_axes(reduce_axes: Any, name: str) -> None:
@@ -214,7 +210,7 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False, reduce_ax
     """`fun(*primals)` and a function that pulls a cotangent of it back to a tuple of cotangents of `primals`."""
     _no_reduce_axes(reduce_axes, "vjp")
     check_callable(fun)
-    return _linearize(Pullback, fun, *_flatten_arrays(primals), has_aux)
+    return _linearize(Pullback, fun, *flatten_arrays(primals), has_aux)
 
 
 @api_boundary
@@ -223,7 +219,7 @@ def linear_transpose(fun: Callable[..., Any], *primals: Any, reduce_axes: Any = 
     _no_reduce_axes(reduce_axes, "linear_transpose")
     check_callable(fun)
     leaves, in_tree = tree_flatten(primals)
-    avals = [_described_type(x) for x in leaves]
+    avals = [described_type(x) for x in leaves]
     flat = ad.FlatFunction(fun, in_tree, False)
     jaxpr, _, residuals = pe.trace_to_jaxpr_nounits(flat, [pe.PartialVal.unknown(aval) for aval in avals], True)
     out_avals = tuple(atom.aval for atom in jaxpr.outvars)
@@ -236,12 +232,6 @@ def linear_transpose(fun: Callable[..., Any], *primals: Any, reduce_axes: Any = 
             )
         )
     return Transpose(_Linearisation(jaxpr, in_tree, flat.out_tree, out_avals, (True,) * len(out_avals)), residuals)
-
-
-def _described_type(x: Any) -> ShapedArray:
-    if is_array_like(x) or not (hasattr(x, "shape") and hasattr(x, "dtype")):
-        return typeof(x)
-    return ShapedArray(x.shape, dtypes.checked(x.dtype), getattr(x, "weak_type", False))
 
 
 def as_argnums(argnums: ArgNums) -> int | tuple[int, ...]:
@@ -315,7 +305,7 @@ def _value_and_grad(
 
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         partial, chosen = function_of(fun, positions, args, kwargs)
-        inputs, in_tree = _flatten_arrays(chosen)
+        inputs, in_tree = flatten_arrays(chosen)
         if holomorphic or any(x.aval.kind != "f" for x in inputs):
             check_reverse_inputs("grad", inputs, holomorphic, allow_int)
         value, pullback, *aux = _linearize(Pullback, partial, inputs, in_tree, has_aux)

@@ -19,7 +19,7 @@ from cotan._transforms import jit_arguments as arguments
 from cotan._transforms.boundary import check_callable, transformed
 from cotan._transforms.jit import jit
 from cotan._transforms.shard_map import shard_map
-from cotan._transforms.vmap import _mapped_size, _spec_for_each_leaf, vmap
+from cotan._transforms.vmap import axis_for_each_leaf, mapped_size, vmap
 from cotan.interpreters.batching import moveaxis
 
 _UNNAMED = "pmap_axis"
@@ -86,7 +86,7 @@ def pmap(
             def one_device(*blocks: Any) -> list[Any]:
                 slices = [x if axis is None else lax.squeeze(x, (axis,)) for x, axis in zip(blocks, axes)]
                 outputs, out_tree = tree_flatten(on_slices(tree, statics, *slices))
-                found[:] = out_tree, _spec_for_each_leaf("out_axes", out_axes, out_tree)
+                found[:] = out_tree, axis_for_each_leaf("pmap out_axes", out_axes, out_tree)
                 pairs = list(zip(outputs, found[1]))
                 return [
                     {n: x for n, (x, axis) in enumerate(pairs) if axis is None},
@@ -106,9 +106,9 @@ def pmap(
             raise ValueError(with_user_line(f"pmap has {len(in_axes)} in_axes, but got {len(args)} arguments."))
         dynamic, statics = arguments.split_static(static, args, kwargs)
         leaves, tree = tree_flatten(dynamic)
-        axes = _spec_for_each_leaf("in_axes", in_axes, tree.children()[0])
+        axes = axis_for_each_leaf("pmap in_axes", in_axes, tree.children()[0])
         axes += [0] * (len(leaves) - len(axes))
-        size = _mapped_size(leaves, axes, tree, axis_size if known_devices.process_count() == 1 else None)
+        size = mapped_size("pmap", leaves, axes, tree, axis_size if known_devices.process_count() == 1 else None)
         axes = [None if axis is None else canonicalize_axis(axis, typeof(x).ndim) for x, axis in zip(leaves, axes)]
         return leaves, size, (tree, statics, tuple(axes))
 

@@ -1,6 +1,6 @@
 """Ragged `vmap`: examples whose sizes differ.
 
-The function is traced once, with symbolic sizes in its types. `padding.run_padded` then runs that program on padded
+The function is traced once, with symbolic sizes in its types. `ragged_padding` then runs that program on padded
 arrays, and an ordinary `vmap` maps it.
 """
 
@@ -18,7 +18,7 @@ from cotan._core.sizes import Length, RaggedSize, bint
 from cotan._core.source import with_user_line
 from cotan._core.staging import trace_to_jaxpr
 from cotan._core.trace import concrete_numpy, named_axis
-from cotan._transforms import padding
+from cotan._transforms import ragged_padding
 from cotan.interpreters import batching
 from cotan.interpreters.batching import Jumble, JumbleAxis
 from cotan.lax._checks import raise_if
@@ -124,7 +124,7 @@ def map_ragged(
         jaxpr = trace(arrays := _Lengths(hopeful=True))
     out_specs = destinations()
     for aval, spec in zip(jaxpr.out_avals, out_specs):
-        if padding.ragged_axes(aval) and type(spec) is not JumbleAxis:
+        if ragged_padding.ragged_axes(aval) and type(spec) is not JumbleAxis:
             raise TypeError(
                 with_user_line(f"vmap got a ragged output of type {aval}. Give it batching.jumble_axis in out_axes.")
             )
@@ -132,9 +132,9 @@ def map_ragged(
     def padded(*values: Any) -> list[Any]:
         given, inputs = split_list(values, len(arrays))
         lengths = dict(zip(arrays, given))
-        outputs = padding.run_padded(jaxpr, lengths, inputs)
+        outputs = ragged_padding.run_padded(jaxpr, lengths, inputs)
         # Clearing the padding also keeps its cotangents out.
-        return [padding.masked(x, aval, lengths, lambda dtype: 0) for x, aval in zip(outputs, jaxpr.out_avals)]
+        return [ragged_padding.masked(x, aval, lengths, lambda dtype: 0) for x, aval in zip(outputs, jaxpr.out_avals)]
 
     # The detour through bint checks lengths that a user gave as plain integers.
     counts = [

@@ -8,6 +8,7 @@ from typing import Any
 
 from cotan._core import errors
 from cotan._core.array import typeof
+from cotan._core.caches import remember
 from cotan._core.config import settings
 from cotan._core.jaxpr import Literal
 from cotan._core.source import with_user_line
@@ -36,8 +37,8 @@ def _traced(fun: Callable[..., Any], dynamic: Any, statics: dict[Any, Any]) -> t
         hash(key)
     except TypeError:  # unlike jit's, these static arguments may be anything
         known, key = {}, None
-    if key in known:
-        jaxpr, out_tree = known[key]
+    if (found := known.get(key)) is not None:
+        jaxpr, out_tree = found
         return jaxpr, leaves, out_tree
 
     @functools.wraps(fun, updated=())
@@ -51,9 +52,7 @@ def _traced(fun: Callable[..., Any], dynamic: Any, statics: dict[Any, Any]) -> t
         error.add_note("jax.checkpoint traces its function, and has a static_argnums parameter of its own.")
         raise
     if not captured:
-        if len(known) >= _MAX_TRACES:
-            known.clear()
-        known[key] = jaxpr, out_tree
+        remember(known, key, (jaxpr, out_tree), _MAX_TRACES)
     return jaxpr, [*captured, *leaves], out_tree
 
 

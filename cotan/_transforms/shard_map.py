@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 from cotan._core.array import ArrayImpl, is_array_like, typeof
+from cotan._core.caches import remember
 from cotan._core.config import settings
 from cotan._core.lists import merge, partition
 from cotan._core.mesh import AbstractMesh, Mesh, get_abstract_mesh, with_devices
@@ -144,9 +145,7 @@ def shard_map(
                 staged = trace(tree, traced, passed, avals, axes)
         jaxpr, captured, results, out_tree = staged
         if not passed and all(isinstance(x, ArrayImpl) for x in captured):
-            if len(traces) >= _KEPT_TRACES:
-                traces.clear()
-            traces[key] = staged
+            remember(traces, key, staged, _KEPT_TRACES)
         specs = [PartitionSpec()] * len(captured) + specs
         outputs = shard_map_p.bind(*captured, *arrays, jaxpr=jaxpr, in_specs=tuple(specs), out_specs=results, **params)
         return out_tree.unflatten(outputs)

@@ -25,7 +25,8 @@ def _check_specs(name: str, axes: PyTree) -> None:
         )
 
 
-def _spec_for_each_leaf(name: str, axes: PyTree, treedef: PyTreeDef) -> list[Any]:
+def axis_for_each_leaf(name: str, axes: PyTree, treedef: PyTreeDef) -> list[Any]:
+    """Spread an argument such as "vmap in_axes", which may be a prefix of the tree, over its leaves."""
     if type(axes) is int or axes is None:
         return [axes] * treedef.num_leaves
     try:
@@ -33,7 +34,7 @@ def _spec_for_each_leaf(name: str, axes: PyTree, treedef: PyTreeDef) -> list[Any
     except ValueError:
         raise ValueError(
             with_user_line(
-                f"vmap {name} specification must be a tree prefix of the corresponding value, "
+                f"{name} specification must be a tree prefix of the corresponding value, "
                 f"got specification {axes} for value tree {treedef}."
             )
         ) from None
@@ -48,7 +49,7 @@ def _described(x: Any) -> Any:
     return getattr(x, "aval", x) if batching.is_vmappable(x) else typeof(x)
 
 
-def _mapped_size(leaves: Sequence[Any], specs: Sequence[Any], in_tree: PyTreeDef, axis_size: Any) -> Any:
+def mapped_size(caller: str, leaves: Sequence[Any], specs: Sequence[Any], in_tree: PyTreeDef, axis_size: Any) -> Any:
     """The one size that all the mapped axes have."""
     sizes: dict[int, int] = {}
     for position, (x, axis) in enumerate(zip(leaves, specs)):
@@ -59,9 +60,9 @@ def _mapped_size(leaves: Sequence[Any], specs: Sequence[Any], in_tree: PyTreeDef
             if not -len(shape) <= axis < len(shape):
                 raise ValueError(
                     with_user_line(
-                        f"vmap was requested to map its argument along axis {axis}, which implies that its rank should "
-                        f"be at least {axis + 1 if axis >= 0 else -axis}, but is only {len(shape)} (the shape of "
-                        f"{_argument_name(in_tree, position)} is {shape}). Give it None in in_axes to share it."
+                        f"{caller} was requested to map its argument along axis {axis}, which implies that its rank "
+                        f"should be at least {axis + 1 if axis >= 0 else -axis}, but is only {len(shape)} (the shape "
+                        f"of {_argument_name(in_tree, position)} is {shape}). Give it None in in_axes to share it."
                     )
                 )
             sizes[position] = shape[axis]
@@ -75,10 +76,10 @@ def _mapped_size(leaves: Sequence[Any], specs: Sequence[Any], in_tree: PyTreeDef
                 f"which is {_described(leaves[position])}"
             )
         raise ValueError(
-            with_user_line("vmap got inconsistent sizes for array axes to be mapped:\n" + "\n".join(lines))
+            with_user_line(f"{caller} got inconsistent sizes for array axes to be mapped:\n" + "\n".join(lines))
         )
     if axis_size is None and not distinct:
-        raise ValueError(with_user_line("vmap must have at least one non-None value in in_axes, or an axis_size."))
+        raise ValueError(with_user_line(f"{caller} must have at least one non-None value in in_axes, or an axis_size."))
     return distinct.pop() if axis_size is None else axis_size
 
 
@@ -124,9 +125,9 @@ def vmap(
                 )
             )
         leaves, in_tree = tree_flatten((args, kwargs), batching.is_vmappable)
-        specs = _spec_for_each_leaf("in_axes", in_axes, in_tree.children()[0])
+        specs = axis_for_each_leaf("vmap in_axes", in_axes, in_tree.children()[0])
         specs += [0] * (len(leaves) - len(specs))
-        size = _mapped_size(leaves, specs, in_tree, axis_size)
+        size = mapped_size("vmap", leaves, specs, in_tree, axis_size)
         out_trees = []
 
         def flat(*elements: Any) -> list[Any]:
@@ -136,7 +137,7 @@ def vmap(
             return outputs
 
         def destinations() -> list[Any]:
-            return _spec_for_each_leaf("out_axes", out_axes, out_trees[0])
+            return axis_for_each_leaf("vmap out_axes", out_axes, out_trees[0])
 
         axis_data = batching.AxisData(axis_name, size, spmd_axis_name)
         apply = ragged.map_ragged if ragged.is_ragged(leaves, specs) else batching.map_elements

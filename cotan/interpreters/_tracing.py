@@ -1,11 +1,19 @@
-"""Tracing a function of pytrees."""
+"""Functions of pytrees: flattening their arguments, and tracing them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from cotan._core.array import to_array
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.staging import DebugInfo, hoist_tracers, trace_to_jaxpr
 from cotan._core.tree import PyTreeDef, tree_flatten
+from cotan._core.typing import PyTree
+
+
+def flatten_arrays(tree: PyTree) -> tuple[list[Any], PyTreeDef]:
+    """The leaves of a tree, each as an `Array`, and its structure."""
+    leaves, treedef = tree_flatten(tree)
+    return [to_array(x) for x in leaves], treedef
 
 
 def trace_tree(

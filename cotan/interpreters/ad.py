@@ -11,7 +11,7 @@ from cotan._core.array import to_array, typeof
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, Literal, eval_jaxpr, memoised
 from cotan._core.leaks import check_leaks
-from cotan._core.lists import merge, select
+from cotan._core.lists import merge, negated, one_each, select
 from cotan._core.primitive import Primitive
 from cotan._core.source import with_user_line
 from cotan._core.staging import trace_closed
@@ -93,6 +93,16 @@ def is_undefined_primal(x: Any) -> bool:
 def instantiate_zeros(tangent: Any) -> Any:
     """An array in place of a `Zero`."""
     return hooks.zeros(tangent.aval) if type(tangent) is Zero else tangent
+
+
+def nonzero_flags(tangents: Iterable[Any]) -> list[bool]:
+    return [type(t) is not Zero for t in tangents]
+
+
+def with_zeros(primals: Sequence[Any], nonzeros: Sequence[bool], tangents: Iterable[Any]) -> list[Any]:
+    """A tangent for each primal: the next of `tangents` where its flag is set, and otherwise a `Zero`."""
+    given = iter(tangents)
+    return [next(given) if flag else Zero.from_primal_value(x) for x, flag in zip(primals, nonzeros, strict=True)]
 
 
 def materialise(tangent: Any) -> Any:
@@ -235,7 +245,7 @@ def jvp_jaxpr(
     """A jaxpr from (primals, nonzero tangents) to the same for the outputs, and which output tangents it gives."""
     avals = jaxpr.in_avals
     tangent_avals = [aval.to_tangent_aval() for aval in avals]
-    forced = [instantiate] * len(jaxpr.outvars) if isinstance(instantiate, bool) else instantiate
+    forced = one_each(instantiate, len(jaxpr.outvars))
     nonzeros_out: list[bool] = []
 
     def with_tangents(*args: Any) -> list[Any]:
@@ -257,12 +267,15 @@ def linearize_flat(
 
     def tangent_map(*tangents: Any) -> list[Any]:
         outputs, tangents_out = jvp_flat(function, primals, tangents)
-        nonzeros = [type(t) is not Zero for t in tangents_out]
+        nonzeros = nonzero_flags(tangents_out)
         found.extend((len(outputs), nonzeros))
         return [*outputs, *select(nonzeros, tangents_out)]
 
+    def is_tangent(count: int) -> list[bool]:
+        return [position >= found[0] for position in range(count)]
+
     inputs = [pe.PartialVal.unknown(typeof(x).to_tangent_aval()) for x in primals]
-    jaxpr, results, consts = pe.trace_partially(tangent_map, inputs, lambda count: _after(found[0], count))
+    jaxpr, results, consts = pe.trace_partially(tangent_map, inputs, is_tangent)
     count, nonzeros = found
     if not all(result.is_known() for result in results[:count]):
         raise ValueError(
@@ -270,10 +283,6 @@ def linearize_flat(
             "Check that no custom JVP rule computes its primal output from a tangent."
         )
     return [result.get_known() for result in results[:count]], nonzeros, jaxpr, consts
-
-
-def _after(start: int, count: int) -> list[bool]:
-    return [position >= start for position in range(count)]
 
 
 def backward_pass(
@@ -356,10 +365,10 @@ def transpose_jaxpr(
 
     Both `instantiate` and the flags that come back have an entry for each linear input.
     """
-    known_avals = select([not flag for flag in linear], jaxpr.in_avals)
+    known_avals = select(negated(linear), jaxpr.in_avals)
     # The outputs are tangents already, or the integers of a function that `linear_transpose` was given.
     cotangent_avals = jaxpr.out_avals
-    forced = [instantiate] * sum(linear) if isinstance(instantiate, bool) else instantiate
+    forced = one_each(instantiate, sum(linear))
     nonzeros_out: list[bool] = []
 
     def transposed(*args: Any) -> list[Any]:
@@ -398,7 +407,7 @@ def linearize(traceable: Any, primals_ft: Any, has_aux: bool = False, is_vjp: bo
     inputs, in_tree = tree_flatten(primals_ft)
     flat = FlatFunction(traceable, in_tree, has_aux)
     outputs, nonzeros, jaxpr, consts = linearize_flat(flat, inputs)
-    parts = flat.out_tree.unflatten(outputs), [not flag for flag in nonzeros], jaxpr, consts
+    parts = flat.out_tree.unflatten(outputs), negated(nonzeros), jaxpr, consts
     return (*parts, flat.aux) if has_aux else parts
 
 

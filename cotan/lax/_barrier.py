@@ -6,7 +6,7 @@ from typing import Any
 
 from cotan._core.array import typeof
 from cotan._core.jaxpr import ClosedJaxpr
-from cotan._core.lists import merge, select
+from cotan._core.lists import merge, negated, select
 from cotan._core.tree import tree_flatten
 from cotan._core.typing import PyTree
 from cotan.interpreters import ad
@@ -27,14 +27,14 @@ class OptimizationBarrier(Builtin):
         return list(args)
 
     def _pass_through(self, wanted: Sequence[bool], values: Sequence[Any]) -> list[Any]:
-        others = select([not flag for flag in wanted], values)
+        others = select(negated(wanted), values)
         return merge(wanted, others, self.bind(*select(wanted, values)) if any(wanted) else [])
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        return self.bind(*primals), self._pass_through([type(t) is not ad.Zero for t in tangents], tangents)
+        return self.bind(*primals), self._pass_through(ad.nonzero_flags(tangents), tangents)
 
     def transpose(self, cotangents: Sequence[Any], *args: Any) -> list[Any]:
-        return self._pass_through([type(x) is not ad.Zero for x in cotangents], cotangents)
+        return self._pass_through(ad.nonzero_flags(cotangents), cotangents)
 
     def batch(self, args: Sequence[Any], dims: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
         return self.bind(*args), dims

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cotan._core import dtypes, hooks
-from cotan._core.array import ArrayImpl, is_array_like, to_array, typeof
+from cotan._core.array import ArrayImpl, is_array_like, typeof
 from cotan._core.avals import same_type
+from cotan._core.caches import remember
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Var, consts_to_inputs, jaxprs_in_params, memoised
-from cotan._core.lists import partition, split_list
+from cotan._core.lists import either, partition, split_list
 from cotan._core.primitive import Primitive
 from cotan._core.source import with_user_line
 from cotan._core.staging import DebugInfo, function_name, trace_closed, trace_to_jaxpr
 from cotan._core.trace import state
 from cotan._core.tree import PyTreeDef, leaf_paths, tree_flatten
-from cotan._core.typing import PyTree
 from cotan.lax._convert import convert_element_type
 
 _CACHED_TRACES = 64
@@ -65,20 +65,12 @@ def trace_body(
     jaxpr, consts = trace_to_jaxpr(flat, avals, DebugInfo(caller, function))
     body = Body(consts_to_inputs(jaxpr), consts, out_trees[0])
     if all(type(x) is ArrayImpl for x in consts):
-        if len(cache) >= _CACHED_TRACES:
-            cache.clear()
-        cache[key] = body
+        remember(cache, key, body, _CACHED_TRACES)
     return body
 
 
 def clear_traces() -> None:
     _traces.clear()
-
-
-def flatten_arrays(tree: PyTree) -> tuple[list[Any], PyTreeDef]:
-    """The leaves of a tree, each as an `Array`, and its structure."""
-    leaves, treedef = tree_flatten(tree)
-    return [to_array(x) for x in leaves], treedef
 
 
 def require_callable(caller: str, **functions: Any) -> None:
@@ -179,14 +171,6 @@ def carrying(jaxpr: ClosedJaxpr, moved: Sequence[bool], num_carry: int, num_ys: 
     consts, carried = partition(moved, consts)
     carry_out, ys, carried_out, rest = split_list(jaxpr.outvars, num_carry, num_ys, len(carried))
     return rewired(jaxpr, consts + carry + carried + xs, carry_out + carried_out + ys + rest)
-
-
-def either(*masks: Sequence[bool]) -> list[bool]:
-    return [any(flags) for flags in zip(*masks, strict=True)]
-
-
-def negated(mask: Sequence[bool]) -> list[bool]:
-    return [not flag for flag in mask]
 
 
 def settle(flags: Sequence[bool], spread: Callable[[list[bool]], Sequence[bool]]) -> list[bool]:

@@ -16,7 +16,7 @@ from cotan.lax._checks import first_true, raise_if
 from cotan.lax._dynamic import dynamic_slice_p, dynamic_update_slice_p, read_element
 from cotan.lax._gather import gather_p
 from cotan.lax._logic import bitwise_or, gt, lt
-from cotan.lax._scatter import _Scatter, _window_sizes
+from cotan.lax._scatter import ScatterBase, window_sizes
 from cotan.lax._shapes import reshape
 from cotan.lax._slicing import index_in_dim
 
@@ -33,10 +33,10 @@ def _windows(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) 
         return list(zip(range(len(args)), args[2:], typeof(args[1]).shape))
     if primitive is gather_p:
         axes, sizes = params["dimension_numbers"].start_index_map, params["slice_sizes"]
-    elif isinstance(primitive, _Scatter):
+    elif isinstance(primitive, ScatterBase):
         numbers = params["dimension_numbers"]
         axes = numbers.scatter_dims_to_operand_dims
-        sizes = _window_sizes(typeof(args[0]).ndim, typeof(args[2]).shape, numbers)
+        sizes = window_sizes(typeof(args[0]).ndim, typeof(args[2]).shape, numbers)
     else:
         return []
     last = typeof(args[1]).ndim - 1

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from cotan._core import hooks
 from cotan._core.array import ArrayImpl, is_array_like, typeof
 from cotan._core.avals import same_type
+from cotan._core.caches import remember
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, memoised
 from cotan._core.lists import merge, partition, select, split_list
@@ -69,12 +70,11 @@ class Jit(Builtin):
         return jaxpr(*args)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, **params: Any) -> Any:
-        nonzeros = [type(t) is not ad.Zero for t in tangents]
+        nonzeros = ad.nonzero_flags(tangents)
         derived, nonzeros_out = ad.jvp_jaxpr(jaxpr, nonzeros, False)
         results = self.bind(*primals, *select(nonzeros, tangents), jaxpr=derived, **params)
         outputs, given = split_list(results, len(nonzeros_out))
-        zeros = [ad.Zero.from_primal_value(x) for x, flag in zip(outputs, nonzeros_out) if not flag]
-        return outputs, merge(nonzeros_out, zeros, given)
+        return outputs, ad.with_zeros(outputs, nonzeros_out, given)
 
     def partial_eval(self, trace: pe.JaxprTrace, *args: Any, jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
         unknowns = [trace.owns(x) for x in args]
@@ -90,7 +90,7 @@ class Jit(Builtin):
 
     def transpose(self, cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr, **params: Any) -> list[Any]:
         linear = [ad.is_undefined_primal(x) for x in args]
-        nonzeros = [type(x) is not ad.Zero for x in cotangents]
+        nonzeros = ad.nonzero_flags(cotangents)
         transposed, nonzeros_out = ad.transpose_jaxpr(jaxpr, linear, nonzeros)
         results = self.bind(*partition(linear, args)[0], *select(nonzeros, cotangents), jaxpr=transposed, **params)
         nothing = [None] * len(args)
@@ -171,9 +171,7 @@ def composite(function: F, *, compile_from: int | None = None) -> F:
         options = [(name, type(value), value) for name, value in static.items()]
         key = (settings.key, state.axes, line, *[None if x is None else typeof(x) for x in args], *options)
         if (found := traced.get(key)) is None:
-            if len(traced) >= _CACHED_TRACES:
-                traced.clear()
-            found = traced[key] = trace(args, static)
+            found = remember(traced, key, trace(args, static), _CACHED_TRACES)
         jaxpr, tree = found
         if not staging and compile_from is not None and sum(x.aval.size for x in jaxpr.outvars) < compile_from:
             return function(*args, **static)

@@ -19,7 +19,8 @@ from cotan._core.trace import eval_trace, set_current_trace
 from cotan._core.tree import PyTreeDef, tree_flatten, tree_leaves
 from cotan._core.typing import PyTree
 from cotan.interpreters import batching
-from cotan.lax._bodies import flatten_arrays, require_callable
+from cotan.interpreters._tracing import flatten_arrays
+from cotan.lax._bodies import require_callable
 from cotan.lax._builtin import Builtin
 from cotan.lax._lanes import lane_by_lane
 from cotan.lax._opaque import host_call_p

@@ -9,17 +9,17 @@ from cotan._core.array import is_array_like, scalar_like, to_array, typeof
 from cotan._core.avals import same_type
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, jaxprs_in_params, memoised
-from cotan._core.lists import merge, partition, select, split_list
+from cotan._core.lists import either, merge, partition, select, split_list
 from cotan._core.source import with_user_line
 from cotan._core.staging import trace_closed
 from cotan._core.trace import concrete_value
 from cotan._core.tree import leaf_paths
 from cotan.interpreters import ad, batching
 from cotan.interpreters import partial_eval as pe
+from cotan.interpreters._tracing import flatten_arrays
 from cotan.lax import _bodies as bodies
 from cotan.lax import _lanes as lanes
 from cotan.lax._arithmetic import clamp
-from cotan.lax._bodies import either, negated
 from cotan.lax._builtin import Builtin
 from cotan.lax._call import forward_inputs
 from cotan.lax._convert import convert_element_type
@@ -100,9 +100,8 @@ def _agreeing(derive: Callable[[ClosedJaxpr, Any], Any], branches: Branches) -> 
     """Transform each branch with `derive(branch, forced) -> (jaxpr, flags)`, so that all give the same flags."""
     results = [derive(branch, False) for branch in branches]
     flags = either(*[found for _, found in results])
-    return tuple(
-        new if found == flags else derive(old, flags)[0] for old, (new, found) in zip(branches, results)
-    ), flags
+    agreed = [new if found == flags else derive(old, flags)[0] for old, (new, found) in zip(branches, results)]
+    return tuple(agreed), flags
 
 
 class Cond(Builtin):
@@ -141,13 +140,11 @@ class Cond(Builtin):
         return bodies.with_types(hooks.execute(branch, args), avals)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, branches: Branches) -> Any:
-        nonzeros = [type(t) is not ad.Zero for t in tangents[1:]]
+        nonzeros = ad.nonzero_flags(tangents[1:])
         derived, nonzeros_out = _agreeing(lambda branch, forced: ad.jvp_jaxpr(branch, nonzeros, forced), branches)
         results = self.bind(*primals, *select(nonzeros, tangents[1:]), branches=derived)
         outputs, given = split_list(results, len(nonzeros_out))
-        return outputs, merge(
-            nonzeros_out, map(ad.Zero.from_primal_value, select(negated(nonzeros_out), outputs)), given
-        )
+        return outputs, ad.with_zeros(outputs, nonzeros_out, given)
 
     def partial_eval(self, trace: pe.JaxprTrace, index: Any, *args: Any, branches: Branches) -> list[Any]:
         if trace.owns(index):
@@ -161,7 +158,7 @@ class Cond(Builtin):
 
     def transpose(self, cotangents: Sequence[Any], index: Any, *args: Any, branches: Branches) -> list[Any]:
         linear = [ad.is_undefined_primal(x) for x in args]
-        nonzeros = [type(x) is not ad.Zero for x in cotangents]
+        nonzeros = ad.nonzero_flags(cotangents)
         transposed, given = _agreeing(lambda old, forced: ad.transpose_jaxpr(old, linear, nonzeros, forced), branches)
         results = self.bind(index, *partition(linear, args)[0], *select(nonzeros, cotangents), branches=transposed)
         nothing = [None] * len(args)
@@ -179,7 +176,7 @@ class Cond(Builtin):
         if any(branch.effects for branch in branches) and not together:
             return lanes.lane_by_lane(self, axis_data.size, args, dims, {"branches": branches})
         index = clamp(scalar_like(args[0], 0), args[0], scalar_like(args[0], len(branches) - 1))
-        operands = [x if dim is None else batching.moveaxis(x, dim, 0) for x, dim in zip(args[1:], dims[1:])]
+        operands = batching.batches_in_front(args[1:], dims[1:])
         outputs: list[Any] = []
         for number, branch in enumerate(branches):
             active = eq(index, scalar_like(index, number))
@@ -250,7 +247,7 @@ def _check_branches(caller: str, names: Sequence[str], traced: Sequence[bodies.B
 def _choose(caller: str, index: Any, functions: Sequence[Any], names: Sequence[str], operands: tuple[Any, ...]) -> Any:
     if settings.jax_disable_jit and (known := concrete_value(index)) is not None:
         return functions[int(known)](*operands)
-    args, in_tree = bodies.flatten_arrays(operands)
+    args, in_tree = flatten_arrays(operands)
     avals = [x.aval for x in args]
     # `cond` traces its true branch first, as a reader of its arguments expects.
     order = -1 if caller == "cond" else 1

@@ -4,8 +4,7 @@ A call holds a flat Python function and a rule. It stays in that form until it h
 differentiation sees concrete values. Recording traces the function; the rule runs only when it is differentiated.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from cotan._core import errors
@@ -15,7 +14,7 @@ from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.lists import select, split_list
 from cotan._core.source import with_user_line
 from cotan._core.staging import hoist_tracers, trace_to_jaxpr
-from cotan._core.trace import Tracer, TraceTag, eval_trace, set_current_trace, state
+from cotan._core.trace import Tracer, TraceTag, eval_trace, reopened, set_current_trace, state
 from cotan._core.tree import tree_flatten
 from cotan._core.typing import Params
 from cotan.interpreters import ad, batching
@@ -82,21 +81,10 @@ class Closure:
     def __init__(self, tracers: Sequence[Any]) -> None:
         self.tracers = tracers
 
-    @contextlib.contextmanager
-    def _reopened(self) -> Iterator[None]:
-        ended = {x._trace.main for x in self.tracers if isinstance(x, Tracer) and x._trace.main.ended}
-        for owner in ended:
-            owner.ended = False
-        try:
-            yield
-        finally:
-            for owner in ended:
-                owner.ended = True
-
     def call(self, values: Sequence[Any], function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)`, on pytrees, with `values` in place of the tracers."""
         leaves, in_tree = tree_flatten(args)
-        with self._reopened():
+        with reopened(x._trace.main for x in self.tracers if isinstance(x, Tracer)):
             jaxpr, captured, out_tree = trace_tree(function, in_tree, [typeof(x) for x in leaves], "a custom rule")
         current = {id(tracer): value for tracer, value in zip(self.tracers, values, strict=True)}
         return out_tree.unflatten(jaxpr(*[current.get(id(x), x) for x in captured], *leaves))

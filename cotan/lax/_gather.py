@@ -105,7 +105,7 @@ class Gather(_addressing.Indexing):
         self, args: Sequence[Any], dims: Sequence[Any], *, dimension_numbers: Any, slice_sizes: Shape, **params: Any
     ) -> tuple[Any, int]:
         size = batching.batch_size(args, dims)
-        operand, indices = (x if dim is None else batching.moveaxis(x, dim, 0) for x, dim in zip(args, dims))
+        operand, indices = batching.batches_in_front(args, dims)
         if dims[1] is None:
             numbers, slice_sizes = _addressing.with_window_axis(dimension_numbers), (size, *slice_sizes)
         elif dims[0] is None:
@@ -130,7 +130,7 @@ def _taken_axis(shape: Shape, listing: int, numbers: GatherDimensionNumbers, siz
     return axis if whole and in_place else None
 
 
-def _canonical_fill(aval: ShapedArray, fill_value: Any) -> Any:
+def canonical_fill(aval: ShapedArray, fill_value: Any) -> Any:
     if aval.kind == "0":
         return 0
     if fill_value is None:
@@ -165,7 +165,7 @@ def gather(
         unique_indices=bool(unique_indices),
         indices_are_sorted=bool(indices_are_sorted),
         mode=mode,
-        fill_value=_canonical_fill(typeof(operand), fill_value) if mode is FILL_OR_DROP else None,
+        fill_value=canonical_fill(typeof(operand), fill_value) if mode is FILL_OR_DROP else None,
     )
 
 

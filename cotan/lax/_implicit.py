@@ -10,6 +10,7 @@ from cotan._core.source import with_user_line
 from cotan._core.trace import eval_trace, state
 from cotan._core.typing import PyTree
 from cotan.interpreters import ad, batching
+from cotan.interpreters._tracing import flatten_arrays
 from cotan.lax import _bodies as bodies
 from cotan.lax._arithmetic import neg
 from cotan.lax._builtin import Builtin
@@ -120,7 +121,7 @@ def _transposed(matvec: ClosedJaxpr) -> ClosedJaxpr:
 
 def _like(name: str, function: Callable[..., Any], operand: str, template: PyTree, has_aux: bool = False) -> Any:
     """`function`, checked to return arrays like `template`, first in a pair if it `has_aux`."""
-    leaves, tree = bodies.flatten_arrays(template)
+    leaves, tree = flatten_arrays(template)
     avals = [x.aval for x in leaves]
 
     def checked(*args: Any) -> Any:
@@ -129,7 +130,7 @@ def _like(name: str, function: Callable[..., Any], operand: str, template: PyTre
             raise ValueError(
                 with_user_line(f"With has_aux=True, {name}() must return a pair, but got {result!r:.200}.")
             )
-        found, found_tree = bodies.flatten_arrays(result[0] if has_aux else result)
+        found, found_tree = flatten_arrays(result[0] if has_aux else result)
         if found_tree != tree:
             raise TypeError(
                 with_user_line(f"{name}() output pytree structure must match {operand}, got {found_tree} and {tree}.")
@@ -143,7 +144,7 @@ def _like(name: str, function: Callable[..., Any], operand: str, template: PyTre
 
 
 def _trace(caller: str, function: Callable[..., Any], *args: PyTree) -> bodies.Body:
-    leaves, in_tree = bodies.flatten_arrays(args)
+    leaves, in_tree = flatten_arrays(args)
     return bodies.trace_body(caller, function, in_tree, [x.aval for x in leaves])
 
 
@@ -168,7 +169,7 @@ def custom_linear_solve(
     `transpose_solve(vecmat, y)` with the transpose of `matvec`; if that is `symmetric`, `solve` will do. With
     `has_aux`, both solvers return a pair of the solution and anything else.
     """
-    operands, tree = bodies.flatten_arrays(b)
+    operands, tree = flatten_arrays(b)
     b = tree.unflatten(operands)
     solver = functools.partial(_like("solve", solve, "b", b, has_aux), matvec)
     if state.trace is eval_trace:
@@ -200,7 +201,7 @@ def custom_root(
     `tangent_solve(g, y)` gives the `x` with `g(x) == y`, where `g` is the derivative of `f` at the zero; for scalars
     that is `y / g(1.0)`. With `has_aux`, `solve` returns a pair of the zero and anything else.
     """
-    operands, tree = bodies.flatten_arrays(initial_guess)
+    operands, tree = flatten_arrays(initial_guess)
     guess, caller = tree.unflatten(operands), "custom_root"
     equation = _trace(caller, _like("f", f, "initial_guess", guess), guess)
     solver = _trace(caller, functools.partial(_like("solve", solve, "initial_guess", guess, has_aux), f), guess)
@@ -210,8 +211,7 @@ def custom_root(
         values, nonzeros, linear, residuals = ad.linearize_flat(at_root, tree.flatten_up_to(root))
 
         def derivative(x: PyTree) -> PyTree:
-            given = iter(ad.apply_linear(linear, residuals, bodies.flatten_arrays(x)[0]))
-            slopes = [next(given) if flag else ad.Zero.from_primal_value(v) for v, flag in zip(values, nonzeros)]
+            slopes = ad.with_zeros(values, nonzeros, ad.apply_linear(linear, residuals, flatten_arrays(x)[0]))
             return tree.unflatten(map(ad.instantiate_zeros, slopes))
 
         return _like("tangent_solve", tangent_solve, "initial_guess", guess)(derivative, y)

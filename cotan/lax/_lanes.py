@@ -137,7 +137,7 @@ def uses_axis(jaxpr: ClosedJaxpr, name: Hashable) -> bool:
 def map_lanes(function: Callable[..., Sequence[Any]], size: int, args: Sequence[Any], dims: Sequence[Any]) -> list[Any]:
     """Apply a flat function, which closes over no tracer, to one lane after another. The results' lanes come first."""
     batched = [dim is not None for dim in dims]
-    consts, xs = partition(batched, [x if dim is None else batching.moveaxis(x, dim, 0) for x, dim in zip(args, dims)])
+    consts, xs = partition(batched, batching.batches_in_front(args, dims))
     avals = [typeof(x) for x in consts] + [mapped_aval(size, 0, typeof(x)) for x in xs]
     body = trace_closed(lambda *parts: function(*merge(batched, parts[: len(consts)], parts[len(consts) :])), avals)
     return bind_scan(body, consts, [], xs, size)

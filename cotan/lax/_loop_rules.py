@@ -9,7 +9,7 @@ from cotan._core.staging import trace_closed
 from cotan.interpreters import ad
 from cotan.interpreters import partial_eval as pe
 from cotan.lax._accumulation import Accumulator, Product
-from cotan.lax._bodies import negated, rewired, settle
+from cotan.lax._bodies import rewired, settle
 from cotan.lax._call import dependent_outputs
 
 _CHEAP = frozenset(
@@ -54,15 +54,14 @@ def jvp_loop(
     bind: Callable[[list[Any], ClosedJaxpr, int, int], list[Any]],
 ) -> tuple[list[Any], list[Any]]:
     """The JVP rule of a loop, which `bind(args, body, num_consts, num_carry)` runs."""
-    given = [type(t) is not ad.Zero for t in tangents]
+    given = ad.nonzero_flags(tangents)
     derived, nonzeros, nonzeros_out = jvp_loop_body(jaxpr, given, num_consts, num_carry)
     tangents = [ad.instantiate_zeros(t) for t in select(nonzeros, tangents)]
     extra_consts, extra_carry = sum(nonzeros[:num_consts]), sum(nonzeros_out[:num_carry])
     args = _interleaved([*primals, *tangents], nonzeros, num_consts, num_carry)
     results = bind(args, derived, num_consts + extra_consts, num_carry + extra_carry)
     carry, carry_tangents, ys, y_tangents = split_list(results, num_carry, extra_carry, len(nonzeros_out) - num_carry)
-    zeros = map(ad.Zero.from_primal_value, select(negated(nonzeros_out), carry + ys))
-    return carry + ys, merge(nonzeros_out, zeros, carry_tangents + y_tangents)
+    return carry + ys, ad.with_zeros(carry + ys, nonzeros_out, carry_tangents + y_tangents)
 
 
 def unknown_carries(jaxpr: ClosedJaxpr, unknowns: Sequence[bool], num_consts: int, num_carry: int) -> list[bool]:

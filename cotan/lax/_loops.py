@@ -13,6 +13,7 @@ from cotan._core.trace import concrete_value
 from cotan._core.tree import LEAF, PyTreeDef, leaf_paths, tree_flatten, tree_map, treedef_tuple
 from cotan._core.typing import PyTree
 from cotan.interpreters import batching
+from cotan.interpreters._tracing import flatten_arrays
 from cotan.lax import _bodies as bodies
 from cotan.lax._arithmetic import add
 from cotan.lax._convert import convert_element_type
@@ -69,7 +70,7 @@ def fori_loop(
         raise ValueError(
             with_user_line("Can only use `unroll` in `fori_loop` if the loop bounds are statically known.")
         )
-    carry, value_tree = bodies.flatten_arrays(init_val)
+    carry, value_tree = flatten_arrays(init_val)
     if settings.jax_disable_jit and length is not None:
         value = value_tree.unflatten(carry)
         for _ in range(length):
@@ -98,7 +99,7 @@ def _vectorised(f: Callable[[Any], Any], xs: PyTree) -> PyTree:
     size, out_trees = leaves[0].shape[0], []
 
     def flat(*args: Any) -> list[Any]:
-        outputs, out_tree = bodies.flatten_arrays(f(in_tree.unflatten(args)))
+        outputs, out_tree = flatten_arrays(f(in_tree.unflatten(args)))
         out_trees.append(out_tree)
         return outputs
 
@@ -120,7 +121,7 @@ def map(f: Callable[[Any], Any], xs: PyTree, *, batch_size: int | None = None) -
     Unlike `vmap`, this holds the work of one slice at a time, or of `batch_size` slices (0 means all of them).
     """
     bodies.require_callable("map", f=f)
-    leaves, xs_tree = bodies.flatten_arrays(xs)
+    leaves, xs_tree = flatten_arrays(xs)
     length = scan_length(leaves, xs_tree, None)
     if batch_size is None:
         return _map_slices(f, leaves, xs_tree, operator.call)
@@ -144,7 +145,7 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: PyTree, reverse: bool
     `fn` gets whole runs of elements at once, and is called about twice for each doubling of their number.
     """
     bodies.require_callable("associative_scan", fn=fn)
-    leaves, tree = bodies.flatten_arrays(elems)
+    leaves, tree = flatten_arrays(elems)
     if not leaves:
         return elems
     axis = canonicalize_axis(axis, leaves[0].ndim)

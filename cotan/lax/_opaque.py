@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cotan._core.avals import ShapedArray
+from cotan._core.capsules import capsule_contents
 from cotan.lax._builtin import Builtin
 
 
@@ -42,11 +43,7 @@ class Foreign(NamedTuple):
 
     def address(self) -> int:
         capsule = importlib.import_module(self.module).__pyx_capi__[self.name]
-        name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-        pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-            ("PyCapsule_GetPointer", ctypes.pythonapi)
-        )
-        return pointer_of(capsule, name_of(capsule))
+        return capsule_contents(capsule)[1]
 
 
 class ForeignCall(Builtin):

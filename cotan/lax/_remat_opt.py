@@ -5,7 +5,7 @@ from typing import Any
 
 from cotan._core.array import typeof
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn
-from cotan._core.lists import select
+from cotan._core.lists import negated, select
 from cotan._core.staging import hoist_tracers, trace_to_jaxpr
 from cotan.interpreters import partial_eval as pe
 from cotan.lax._builtin import Builtin
@@ -50,5 +50,5 @@ def forward_or_primal(forward: Callable[..., Any], primal: Callable[..., Any], a
         return forward(*args)
     from_forward = [position < counts[0] for position in range(len(jaxpr.outvars))]
     fwd_jaxpr = pe.dce_closed_jaxpr(jaxpr, from_forward, True)[0]
-    fun_jaxpr = pe.dce_closed_jaxpr(jaxpr, [not flag for flag in from_forward], True)[0]
+    fun_jaxpr = pe.dce_closed_jaxpr(jaxpr, negated(from_forward), True)[0]
     return remat_opt_p.bind(*tracers, *args, fwd_jaxpr=fwd_jaxpr, fun_jaxpr=fun_jaxpr)

@@ -11,7 +11,7 @@ from cotan._core.array import ArrayImpl, to_array
 from cotan._core.avals import mapped_aval, unmapped_aval
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, memoised
-from cotan._core.lists import merge, partition, select, split_list
+from cotan._core.lists import merge, negated, partition, select, split_list
 from cotan._core.sizes import as_size, is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.staging import function_name
@@ -20,8 +20,9 @@ from cotan._core.tree import PyTreeDef, leaf_paths, tree_map, treedef_tuple
 from cotan._core.typing import PyTree
 from cotan.interpreters import ad, batching
 from cotan.interpreters import partial_eval as pe
+from cotan.interpreters._tracing import flatten_arrays
 from cotan.lax import _bodies as bodies
-from cotan.lax._bodies import negated, settle
+from cotan.lax._bodies import settle
 from cotan.lax._builtin import Builtin
 from cotan.lax._call import dependent_outputs, forward_inputs
 from cotan.lax._loop_rules import SplitBody, jvp_loop, split_body, transpose_loop_body
@@ -135,7 +136,7 @@ class Scan(Builtin):
         num_consts, num_carry = params["num_consts"], params["num_carry"]
         linear = [ad.is_undefined_primal(x) for x in args]
         linear[num_consts : num_consts + num_carry] = [True] * num_carry
-        nonzeros = [type(x) is not ad.Zero for x in cotangents]
+        nonzeros = ad.nonzero_flags(cotangents)
         length = params["length"]
         body, taken, given, products = transpose_loop_body(
             params["jaxpr"], linear, nonzeros, num_consts, num_carry, length
@@ -283,7 +284,7 @@ def scan(
     there is no `xs`; `reverse` goes from the last slice to the first; `unroll` is a hint to the compiler.
     """
     bodies.require_callable("scan", f=f)
-    (carry, carry_tree), (slices, xs_tree) = bodies.flatten_arrays(init), bodies.flatten_arrays(xs)
+    (carry, carry_tree), (slices, xs_tree) = flatten_arrays(init), flatten_arrays(xs)
     length = scan_length(slices, xs_tree, length)
     unroll = unroll_factor(unroll, length)
     if settings.jax_disable_jit and length and not any(map(is_ref, slices)):

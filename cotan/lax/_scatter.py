@@ -42,7 +42,7 @@ __all__ = [
 ]
 
 
-def _window_sizes(ndim: int, updates: Shape, numbers: ScatterDimensionNumbers) -> Shape:
+def window_sizes(ndim: int, updates: Shape, numbers: ScatterDimensionNumbers) -> Shape:
     sizes = [1] * ndim
     for axis, position in zip(_addressing.window_axes(ndim, numbers), numbers.update_window_dims):
         sizes[axis] = updates[position]
@@ -58,7 +58,7 @@ def _read_back(x: Any, indices: Any, shape: Shape, params: dict[str, Any], dropp
         x,
         indices,
         numbers,
-        _window_sizes(aval.ndim, shape, numbers),
+        window_sizes(aval.ndim, shape, numbers),
         unique_indices=params["unique_indices"],
         indices_are_sorted=params["indices_are_sorted"],
         mode=CLIP if params["mode"] is CLIP else FILL_OR_DROP,
@@ -87,7 +87,7 @@ def one_by_one(
     return _shapes.reshape(_slicing.slice(flat, (0,), (aval.size,)), aval.shape)
 
 
-class _Scatter(_addressing.Indexing):
+class ScatterBase(_addressing.Indexing):
     """The rules that all scatters share. Only `scatter_apply` sets the parameter `update_jaxpr`."""
 
     ufunc: Any = None
@@ -125,7 +125,7 @@ class _Scatter(_addressing.Indexing):
         if params["update_jaxpr"] is not None:
             return run_on_numpy(self.expand, operand, indices, updates, **params)
         numbers = params["dimension_numbers"]
-        sizes = _window_sizes(operand.ndim, updates.shape, numbers)
+        sizes = window_sizes(operand.ndim, updates.shape, numbers)
         offsets, outside = _addressing.element_offsets(operand.shape, indices, numbers, sizes)
         if outside is not None and params["mode"] is not CLIP:
             kept = np.broadcast_to(~outside, updates.shape)
@@ -162,7 +162,7 @@ class _Scatter(_addressing.Indexing):
         return self.bind(ad.instantiate_zeros(operand_dot), primals[1], ad.instantiate_zeros(updates_dot), **params)
 
 
-class ScatterAdd(_Scatter):
+class ScatterAdd(ScatterBase):
     """Add the updates."""
 
     ufunc = np.add
@@ -194,7 +194,7 @@ class ScatterSub(ScatterAdd):
         return [kept, None, None if read is None else _arithmetic.neg(read)]
 
 
-class ScatterMul(_Scatter):
+class ScatterMul(ScatterBase):
     """Multiply by the updates."""
 
     ufunc = np.multiply
@@ -220,7 +220,7 @@ class ScatterMul(_Scatter):
         return [self.bind(cotangent, indices, updates, **params), None, None]
 
 
-class _ScatterExtreme(_Scatter):
+class _ScatterExtreme(ScatterBase):
     def tangent(
         self, out: Any, primals: Sequence[Any], operand_dot: Any, updates_dot: Any, params: dict[str, Any]
     ) -> Any:
@@ -250,7 +250,7 @@ class ScatterMax(_ScatterExtreme):
     combine = staticmethod(_arithmetic.max)
 
 
-class Scatter(_Scatter):
+class Scatter(ScatterBase):
     """Replace each element by its last update, or by `update_jaxpr(element, update)` for each of its updates."""
 
     kinds = "biufc0x"
@@ -302,7 +302,7 @@ def scatter_parameters(
     }
 
 
-def _public(primitive: _Scatter, doc: str) -> Callable[..., Array]:
+def _public(primitive: ScatterBase, doc: str) -> Callable[..., Array]:
     def function(
         operand: ArrayLike,
         scatter_indices: ArrayLike,

@@ -59,11 +59,6 @@ def _joined_type(name: str, avals: Sequence[ShapedArray], shape: Shape) -> Shape
     return ShapedArray(shape, avals[0].dtype, all(aval.weak_type for aval in avals), vma=varying)
 
 
-def _align_batches(args: Sequence[Any], dims: Sequence[int | None]) -> tuple[list[Any], int]:
-    size, to = batching.batch_size(args, dims), next(dim for dim in dims if dim is not None)
-    return [batching.move_batch_axis(x, size, dim, to) for x, dim in zip(args, dims)], to
-
-
 def _linear_only(cotangents: Sequence[Any], args: Sequence[Any]) -> list[Any]:
     return [cotangent if ad.is_undefined_primal(x) else None for cotangent, x in zip(cotangents, args)]
 
@@ -192,7 +187,7 @@ class Concatenate(Builtin):
         return _linear_only(split(cotangent, [aval_of(x).shape[dimension] for x in args], dimension), args)
 
     def batch(self, args: Any, dims: Any, *, dimension: int) -> Any:
-        args, dim = _align_batches(args, dims)
+        args, dim = batching.on_one_axis(args, dims)
         return self.bind(*args, dimension=dimension + (dimension >= dim)), dim
 
 
@@ -243,7 +238,7 @@ class Stack(Builtin):
         return _linear_only(unstack(cotangent, axis), args)
 
     def batch(self, args: Any, dims: Any, *, axis: int) -> Any:
-        args, dim = _align_batches(args, dims)
+        args, dim = batching.on_one_axis(args, dims)
         return self.bind(*args, axis=axis + (axis >= dim)), dim + (axis < dim)
 
 

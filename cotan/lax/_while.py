@@ -7,7 +7,7 @@ from cotan._core import dtypes
 from cotan._core.array import typeof
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Var, memoised
-from cotan._core.lists import merge, partition, select, split_list
+from cotan._core.lists import either, merge, partition, select, split_list
 from cotan._core.source import with_user_line
 from cotan._core.staging import function_name
 from cotan._core.trace import concrete_value, state
@@ -15,9 +15,10 @@ from cotan._core.tree import LEAF, PyTreeDef, treedef_tuple
 from cotan._core.typing import PyTree
 from cotan.interpreters import batching
 from cotan.interpreters import partial_eval as pe
+from cotan.interpreters._tracing import flatten_arrays
 from cotan.lax import _bodies as bodies
 from cotan.lax import _lanes as lanes
-from cotan.lax._bodies import either, rewired, settle
+from cotan.lax._bodies import rewired, settle
 from cotan.lax._builtin import Builtin
 from cotan.lax._loop_rules import jvp_loop
 from cotan.lax._reductions import reduce_or
@@ -250,14 +251,14 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
     differentiated in both modes; reverse mode recomputes steps from a fixed number of checkpoints.
     """
     bodies.require_callable("while_loop", cond_fun=cond_fun, body_fun=body_fun)
-    carry, carry_tree = bodies.flatten_arrays(init_val)
+    carry, carry_tree = flatten_arrays(init_val)
     if settings.jax_disable_jit:
         value = carry_tree.unflatten(carry)
         while (going := concrete_value(cond_fun(value))) is not None:
             if not going:
                 return value
             value = body_fun(value)
-        carry, carry_tree = bodies.flatten_arrays(value)  # the condition is traced, as under vmap
+        carry, carry_tree = flatten_arrays(value)  # the condition is traced, as under vmap
     in_tree = treedef_tuple([carry_tree])
 
     def trace(avals: list[Any]) -> tuple[bodies.Body, PyTreeDef]:

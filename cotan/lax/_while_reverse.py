@@ -12,7 +12,7 @@ from cotan._core import dtypes, hooks
 from cotan._core.array import scalar, scalar_like, typeof
 from cotan._core.avals import ShapedArray, unmapped_aval
 from cotan._core.jaxpr import ClosedJaxpr, Var, memoised
-from cotan._core.lists import merge, partition, select, split_list
+from cotan._core.lists import merge, negated, partition, select, split_list
 from cotan._core.sizes import typical
 from cotan._core.source import with_user_line
 from cotan._core.staging import trace_closed
@@ -22,7 +22,7 @@ from cotan.lax import _lanes as lanes
 from cotan.lax._arithmetic import add, sub
 from cotan.lax._arithmetic import max as maximum
 from cotan.lax._arithmetic import min as minimum
-from cotan.lax._bodies import negated, rewired, without_effects
+from cotan.lax._bodies import rewired, without_effects
 from cotan.lax._call import dependent_outputs, jit_p
 from cotan.lax._cond import cond as branch
 from cotan.lax._convert import convert
@@ -263,7 +263,7 @@ def _reverse_lanes(
 def transpose(cotangents: Sequence[Any], args: Sequence[Any], cond: ClosedJaxpr, body: ClosedJaxpr) -> list[Any]:
     cond_flags, body_flags, carry_flags = _unknowns(cond, body, [ad.is_undefined_primal(x) for x in args])
     linear, cotangents = cond_flags + body_flags + carry_flags, select(carry_flags, cotangents)
-    nonzeros = [type(x) is not ad.Zero for x in cotangents]
+    nonzeros = ad.nonzero_flags(cotangents)
     jaxpr, given = _transposed(body, cond, linear, nonzeros)
     results = jit_p.bind(
         *select(negated(linear), args), *select(nonzeros, cotangents), jaxpr=jaxpr, name="while_reverse"

@@ -11,6 +11,7 @@ from cotan import numpy as jnp
 from cotan._core import devices, dtypes
 from cotan._core.array import Array, ArrayImpl, to_array
 from cotan._core.avals import ShapedArray
+from cotan._core.capsules import capsule_contents
 from cotan._core.device_array import DeviceArray
 from cotan._core.errors import ConcretizationTypeError
 from cotan._core.sharding import SingleDeviceSharding
@@ -33,12 +34,10 @@ _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 
 def _type_code(capsule: Any) -> ctypes.c_uint8:
     """The byte that says what kind of number a DLPack capsule holds. NumPy carries bfloat16 only as uint16."""
-    api = ctypes.pythonapi
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
+    name, address = capsule_contents(capsule)
     if name not in _TYPE_CODE_OFFSETS:
         raise BufferError(f"Expected an unused DLPack capsule, got one named {name!r}.")
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", api))
-    return ctypes.c_uint8.from_address(pointer(capsule, name) + _TYPE_CODE_OFFSETS[name])
+    return ctypes.c_uint8.from_address(address + _TYPE_CODE_OFFSETS[name])
 
 
 class _Export:

@@ -13,7 +13,7 @@ from cotan._core.avals import ShapedArray
 from cotan._core.primitive import Primitive
 from cotan._core.typing import DType, DTypeLike, Shape
 from cotan.lax._addressing import FILL_OR_DROP
-from cotan.lax._gather import _canonical_fill
+from cotan.lax._gather import canonical_fill
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._naming import completed
 from cotan.program._types import Dim, Names, Spec, any_dim, as_dims, check_name
@@ -216,7 +216,7 @@ class Value:
         params = {
             "dimension_numbers": lax.GatherDimensionNumbers(*numbers),
             "slice_sizes": tuple(1 if dim.name == axis else dim.extent for dim in self.dims),
-            "fill_value": _canonical_fill(self.spec.aval, None),
+            "fill_value": canonical_fill(self.spec.aval, None),
         }
         return self._apply(lax.gather_p, [self, column], params | _NO_PROMISES, picked.names)
 

@@ -199,3 +199,18 @@ def test_no_execution():
 
 def test_stop_gradient_makes_arrays_while_tracing():
     assert cotan.jit(lambda i: cotan.lax.stop_gradient(np.arange(3))[i])(2) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: cotan.fwd_and_bwd(3, 0), TypeError, "Expected a callable"),
+        (lambda: cotan.fwd_and_bwd(max, (0, 0))[0](1.0, 2.0), ValueError, "one argument twice"),
+        (lambda: cotan.fwd_and_bwd(max, 5)[0](1.0, 2.0), TypeError, "at least 6 positional"),
+        (lambda: cotan.pmap(abs)(1.0), ValueError, "^pmap was requested"),
+        (lambda: cotan.pmap(abs, in_axes=((0, 0),))(np.ones(1)), ValueError, "^pmap in_axes"),
+    ],
+)
+def test_bad_arguments_are_blamed_on_the_right_transformation(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

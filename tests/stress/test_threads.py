@@ -78,3 +78,37 @@ def test_long_calls_and_donation(together):
         np.testing.assert_array_equal(x, np.full((128, 128), number + 3))
 
     together(work)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_threads_inside_one_custom_rule_that_closes_over_a_tracer(mapped):
+    first_inside, second_inside, first_done = threading.Event(), threading.Event(), threading.Event()
+
+    def scaled(scale, x):
+        function = cotan.custom_jvp(lambda y: scale * y)
+
+        @function.defjvp
+        def rule(primals, tangents):
+            if first_inside.is_set():
+                second_inside.set()
+                assert first_done.wait(20)
+            else:
+                first_inside.set()
+                assert second_inside.wait(20)
+            return scale * primals[0], 3 * scale * tangents[0]
+
+        return function(x)
+
+    scale = x = jnp.full((2,) * mapped, 2.0)
+    jaxpr = cotan.make_jaxpr(cotan.vmap(scaled) if mapped else scaled)(scale, x)
+
+    def slope():
+        return cotan.jvp(lambda x: cotan.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, scale, x)[0], (x,), (x,))[1]
+
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(slope)
+        assert first_inside.wait(20)
+        second = pool.submit(slope)
+        np.testing.assert_array_equal(first.result(), 12)
+        first_done.set()
+        np.testing.assert_array_equal(second.result(), 12)

@@ -13,7 +13,7 @@ from cotan.interpreters import batching
 from cotan.lax.linalg import _matrix as M
 from cotan.lax.linalg._base import nan_unless
 from cotan.lax.linalg._matrix import part, where
-from cotan.lax.linalg._tridiagonal import _without_tiny_pivots
+from cotan.lax.linalg._tridiagonal import without_tiny_pivots
 
 _PANEL = 128  # columns that are eliminated one by one before a product updates the rest
 _SWEEPS = 60
@@ -189,6 +189,6 @@ def tridiagonal_solve(below: Any, diagonal: Any, above: Any, b: Any, perturb: bo
         return (x, solved[0]), x
 
     upper = lax.scan(eliminate, advanced(rows[0]), M.padded(rows, 0, -1, 1))[1]
-    pivots = _without_tiny_pivots(upper[:, 0], upper[:, 1], upper[:, 2]) if perturb else upper[:, 0]
+    pivots = without_tiny_pivots(upper[:, 0], upper[:, 1], upper[:, 2]) if perturb else upper[:, 0]
     x = lax.scan(substitute, (lax.full_like(b[0], 0),) * 2, (pivots, upper), reverse=True)[1]
     return nan_unless(lax.reduce_and(pivots != 0, (0,)), [x])

@@ -1,5 +1,6 @@
 """The batching trace, and the batching of flat functions and jaxprs."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,9 +8,10 @@ from cotan._core import hooks
 from cotan._core.array import typeof
 from cotan._core.avals import mapped_aval, unmapped_aval
 from cotan._core.jaxpr import ClosedJaxpr, memoised
+from cotan._core.lists import one_each
 from cotan._core.primitive import Primitive
 from cotan._core.staging import trace_closed
-from cotan._core.trace import Trace, Tracer, TraceTag, named_axis, state
+from cotan._core.trace import Trace, Tracer, TraceTag, named_axis, reopened, state
 from cotan._core.typing import Params
 from cotan.interpreters.batching._ragged import RaggedAxis, element_type
 
@@ -159,6 +161,17 @@ def batch_size(args: Sequence[Any], dims: Sequence[int | None]) -> int:
     return next(typeof(x).shape[dim] for x, dim in zip(args, dims) if dim is not None)
 
 
+def batches_in_front(args: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+    """The batched arguments with their examples along the first axis, and the others as they are."""
+    return [x if dim is None else moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
+
+
+def on_one_axis(args: Sequence[Any], dims: Sequence[int | None]) -> tuple[list[Any], int]:
+    """Every argument with its examples where the first batched one has them, and that axis."""
+    size, axis = batch_size(args, dims), next(dim for dim in dims if dim is not None)
+    return [move_batch_axis(x, size, dim, axis) for x, dim in zip(args, dims)], axis
+
+
 def batch_flat(
     function: Callable[..., Sequence[Any]],
     axis_data: AxisData,
@@ -169,14 +182,14 @@ def batch_flat(
     """A flat function's outputs on a batch, and the batch axis of each. `tag` re-enters a trace."""
     parent = state.trace
     trace = BatchTrace(parent, tag or TraceTag(), axis_data)
-    was_ended, trace.tag.ended = trace.tag.ended, False
     state.trace = trace
     try:
-        with named_axis(axis_data.name, axis_data.size):
+        with named_axis(axis_data.name, axis_data.size), reopened([tag]) if tag else contextlib.nullcontext():
             outputs = function(*[trace.wrap(x, dim) for x, dim in zip(args, dims, strict=True)])
     finally:
         state.trace = parent
-        trace.tag.ended = was_ended or tag is None
+        if tag is None:
+            trace.tag.ended = True
     pairs = [trace.to_batch_info(x) for x in outputs]
     return [x for x, _ in pairs], [dim for _, dim in pairs]
 
@@ -222,6 +235,6 @@ def batch_jaxpr(
     closed_jaxpr: ClosedJaxpr, axis_data: AxisData, in_batched: Sequence[bool], instantiate: bool | Sequence[bool]
 ) -> tuple[ClosedJaxpr, list[bool]]:
     """A jaxpr with its batches along axis 0, and which outputs are batched. `instantiate` forces outputs to be."""
-    forced = [instantiate] * len(closed_jaxpr.outvars) if isinstance(instantiate, bool) else instantiate
+    forced = one_each(instantiate, len(closed_jaxpr.outvars))
     in_axes = [0 if flag else None for flag in in_batched]
     return batch_jaxpr_axes(closed_jaxpr, axis_data, in_axes, [0 if flag else zero_if_mapped for flag in forced])

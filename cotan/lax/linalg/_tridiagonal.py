@@ -23,7 +23,7 @@ from cotan.lax.linalg._lapack import INT, Output, Updated, Workspace, check_size
 from cotan.lax.linalg._matrix import as_column, cast, join, matmul, padded, part, transposed, where
 
 
-def _without_tiny_pivots(pivots: Array, above: Array, fill: Array) -> Array:
+def without_tiny_pivots(pivots: Array, above: Array, fill: Array) -> Array:
     """The diagonal of U, with entries that are negligible beside the largest in U raised to that level."""
     limits = dtypes.finfo(pivots.dtype)
     largest = lax.reduce_max(lax.abs(join([pivots, part(above, 0, 0, above.size - 1), fill], 0)), (0,))
@@ -52,7 +52,7 @@ class TridiagonalSolve(MatrixPrimitive):
             *_, x, info = lapack("gtsv", dtype, n, columns, *bands, Updated(transposed(b)), n)
             return nan_unless(succeeded(info), [transposed(x)])
         dl, d, du, fill, pivots, _ = lapack("gttrf", dtype, n, *bands, Output((n,), dtype), Output((n,), INT))
-        d = _without_tiny_pivots(d, du, fill)
+        d = without_tiny_pivots(d, du, fill)
         x, _ = lapack("gttrs", dtype, "N", n, columns, dl, d, du, fill, pivots, Updated(transposed(b)), n)
         return [transposed(x)]
 

@@ -9,7 +9,6 @@ from cotan._core.typing import ArrayLike
 from cotan.numpy._promotion import promote_args_inexact
 from cotan.scipy.special import betaln
 
-LOG_2 = math.log(2)
 LOG_2PI = math.log(2 * math.pi)
 
 
