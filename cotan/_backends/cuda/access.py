@@ -13,6 +13,7 @@ from cotan._compiler import elements
 from cotan._compiler import index as ix
 
 Integer = int | str  # a constant, or the name of a value
+_MOST_SIZES = 1024  # so that the arguments fit in the 32 KB that a launch has for them
 _POINTERS = {"global": "ptr addrspace(1)", "own": "ptr addrspace(1)", "shared": "ptr addrspace(3)", "private": "ptr"}
 
 
@@ -28,6 +29,8 @@ class Integers:
         if not self.any_size or abs(number) <= 1:
             return number
         if number not in self.sizes:
+            if len(self.sizes) == _MOST_SIZES:
+                return number
             name = f"%size{len(self.sizes)}"
             self.sizes[number] = name if self.kind == "i64" else self.f.at_start(f"trunc i64 {name} to i32")
         return self.sizes[number]
