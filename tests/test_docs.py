@@ -74,7 +74,7 @@ def test_the_readme_and_the_navigation_list_every_page():
 
 def test_every_option_is_listed_with_its_default_and_choices():
     importlib.import_module("cotan.experimental.pallas")  # which has an option of its own
-    options = {name: option for name, option in config._options.items() if not CONTEXT_STATE.fullmatch(name)}
+    options = {name: option for name, option in config.registry.items() if not CONTEXT_STATE.fullmatch(name)}
     listed = {row[0]: row[1:] for row in rows("docs/guides/options.md") if re.fullmatch(r"(jax|cotan)_\w+", row[0])}
     assert {name: row[0] for name, row in listed.items()} == {name: repr(x.default) for name, x in options.items()}
     for name, option in options.items():

@@ -172,7 +172,7 @@ class Config:
         return self.read(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _options:
+        if name in registry:
             raise AttributeError(f"An option cannot be assigned to. Write `config.update({name!r}, {value!r})`.")
         super().__setattr__(name, value)
 
