@@ -1,6 +1,6 @@
 site_name: Cotan
 site_description: JAX's programming model on its own compiler
-use_directory_urls: false  # so that the site also opens from the disk
+use_directory_urls: false  # so that the site also opens from the disk, though search needs a server
 hooks: [tools/manual.py]  # adds the examples and the API reference
 validation:
   omitted_files: warn
@@ -14,6 +14,8 @@ theme:
   palette:
     - {media: "(prefers-color-scheme: light)", scheme: default, primary: teal}
     - {media: "(prefers-color-scheme: dark)", scheme: slate, primary: teal}
+
+extra_css: [manual.css]
 
 plugins:
   - search:

@@ -8,6 +8,7 @@ import enum
 import functools
 import importlib
 import inspect
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,13 +45,13 @@ def _default(value: Any) -> Any:
     return _Shown("...") if " at 0x" in repr(value) else value
 
 
-def _signature(function: Any) -> str:
+def _signature(function: Any, takes_self: bool = False) -> str:
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # a class whose constructor is written in C
         return ""
-    bare = [x.replace(annotation=x.empty, default=_default(x.default)) for x in parameters if x.name != "self"]
-    return str(inspect.Signature(bare))
+    bare = [x.replace(annotation=x.empty, default=_default(x.default)) for x in parameters]
+    return str(inspect.Signature(bare[takes_self:]))
 
 
 def _is_ours(value: Any) -> bool:
@@ -63,22 +64,36 @@ def _docstring(value: Any) -> str:
     return re.sub(r"`[^`]*`|^    .*|[<*]", lambda x: {"<": "&lt;", "*": r"\*"}.get(x[0], x[0]), text, flags=re.M)
 
 
-def _item(title: str, member: Any) -> str:
-    return f"- `.{title}` " + _docstring(member).replace("\n", "\n    ")
+@functools.cache
+def _public_classes() -> set[type]:
+    values = [getattr(module, name) for module in public_modules().values() for name in module.__all__]
+    return set(filter(inspect.isclass, values))
 
 
 def _members(cls: type) -> Iterator[str]:
+    """The methods and properties of a class, less those that a public base class already shows."""
     if issubclass(cls, enum.Enum):
         yield "One of " + ", ".join(f"`{name}`" for name in cls.__members__) + "."
         return
-    members = {name: x for base in reversed(cls.__mro__) if _is_ours(base) for name, x in vars(base).items()}
-    for name, member in members.items():
-        if name.startswith("_"):
+    bases = [base for base in cls.__mro__[1:] if base in _public_classes() and _is_ours(base)]
+    if bases:
+        yield f"It has the members of `{bases[0].__name__}`."
+    owners = [
+        owner for owner in reversed(cls.__mro__) if _is_ours(owner) and not any(issubclass(x, owner) for x in bases)
+    ]
+    members = {name: x for owner in owners for name, x in vars(owner).items() if not name.startswith("_")}
+    undescribed = []
+    for name, member in sorted(members.items()):
+        if inspect.isroutine(member) and callable(getattr(cls, name)):
+            name += _signature(getattr(cls, name), takes_self=inspect.isfunction(member))
+        elif not isinstance(member, property | functools.cached_property):
             continue
-        if isinstance(member, property | functools.cached_property):
-            yield _item(name, member)
-        elif inspect.isroutine(member) and callable(method := getattr(cls, name)):
-            yield _item(name + _signature(method), method)
+        if member.__doc__:
+            yield f"- `.{name}`: " + _docstring(member).replace("\n", "\n    ")
+        else:
+            undescribed.append(f"`.{name}`")
+    if undescribed:
+        yield "- " + ", ".join(undescribed)
 
 
 def _is_described(value: Any) -> bool:
@@ -96,6 +111,8 @@ def _reference(module: ModuleType) -> Iterator[str]:
             has_page = inspect.ismodule(value) and value.__name__ in public_modules()
             others.append(f"[`{name}`]({value.__name__}.md)" if has_page else f"`{name}`")
             continue
+        if not value.__doc__:
+            logging.getLogger("mkdocs.hooks").warning("%s.%s has no docstring.", module.__name__, name)
         yield f"## `{name}`"
         yield f"```python\n{'class ' * inspect.isclass(value)}{name}{_signature(value)}\n```"
         yield _docstring(value)
