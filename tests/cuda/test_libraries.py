@@ -70,6 +70,13 @@ def test_products_of_views(product):
         check(product, normal(3, 72, 72), normal(3, 72, 72)[::-1], uses="cublasLtMatmul")
 
 
+def test_a_batch_of_more_products_than_cublas_takes():
+    a = np.resize(normal(7, 17, 17), (2**16, 17, 17))
+    with simulated_gpu.gpus():
+        found = jnp.matmul(a, a.mT, precision="highest")
+        assert_allclose(np.asarray(found)[::4369], a[::4369] @ a[::4369].mT, atol=1e-4)
+
+
 CONVOLUTIONS = [
     ((2, 4, 9, 8), (6, 4, 3, 3), (1, 1), "SAME", {}),
     ((2, 4, 8, 9), (6, 4, 3, 2), (2, 3), "SAME", {}),

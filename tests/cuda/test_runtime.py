@@ -269,8 +269,9 @@ def test_threads_share_a_gpu(gpu):
 
 
 def test_the_pool_grows_on_demand_and_counts_what_is_in_use(gpu):
+    gc.collect()
     before = gpu.memory_stats()
-    assert before["pool_bytes"] < 1 << 26
+    assert before["pool_bytes"] < before["bytes_limit"] / 4
     x = jax.device_put(np.zeros(1 << 20, np.uint8)).block_until_ready()
     assert gpu.memory_stats()["bytes_in_use"] == before["bytes_in_use"] + (1 << 20)
     assert any(y is x for y in jax.live_arrays("gpu"))
@@ -284,9 +285,11 @@ def test_the_pool_grows_on_demand_and_counts_what_is_in_use(gpu):
 def test_a_dropped_function_gives_back_its_constants(gpu):
     function = jax.jit(lambda x: x + np.arange(1 << 14, dtype="f4"))
     result = function(1.0)
+    gc.collect()
+    before = gpu.memory_stats()["bytes_in_use"]
     del function
     gc.collect()
-    assert gpu.memory_stats()["bytes_in_use"] < 1.5 * result.nbytes
+    assert gpu.memory_stats()["bytes_in_use"] <= before - result.nbytes
     assert result[-1] == 1 << 14
 
 
@@ -383,6 +386,23 @@ def test_dlpack_shares_memory_and_keeps_it_alive(gpu, dtype):
     x.delete()
     jnp.ones_like(y).block_until_ready()
     assert y.dtype == dtype and np.array_equal(y, X.astype(y.dtype))
+
+
+@pytest.mark.parametrize("donate", [(), (0,)])
+def test_memory_that_was_lent_is_not_reused_before_the_borrower_has_read_it(gpu, donate):
+    from cotan._backends.cuda.driver import check, cu
+
+    x, seen, card = jnp.asarray(X) + 0, np.zeros_like(X), gpu.client.card(gpu)
+    with card.current:
+        stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        capsule = x.__dlpack__(stream=int(stream))
+        check(cu.cuMemcpyDtoHAsync(seen.ctypes.data, x.buffer().address, X.nbytes, stream))
+    del capsule
+    x = jax.jit(jnp.negative, donate_argnums=donate)(x)
+    jax.block_until_ready([x, x + 1, x + 2])
+    with card.current:
+        check(cu.cuStreamSynchronize(stream))
+    assert_array_equal(seen, X)
 
 
 class Foreign:

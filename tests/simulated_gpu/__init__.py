@@ -48,8 +48,13 @@ def _started_afresh():
 
 @contextlib.contextmanager
 def gpus(count=1, **hardware):
-    """A context in which the first of `count` GPUs is the default device. It gives the list of them."""
-    with _started_afresh() if IS_REAL else machine(count=count, **hardware), devices.platforms("cuda,cpu"):
+    """A context in which the first of `count` GPUs is the default device. It gives the list of them.
+
+    Real GPUs are started only once, since each pool reserves twice the GPU's memory in addresses.
+    """
+    if IS_REAL:
+        cotan.devices("gpu")  # or else a machine without one would pass the tests on its CPU
+    with contextlib.nullcontext() if IS_REAL else machine(count=count, **hardware), devices.platforms("cuda,cpu"):
         if cotan.device_count("gpu") < count:
             pytest.skip(f"it needs {count} GPUs")
         yield cotan.devices()[:count]

@@ -246,6 +246,14 @@ def cuStreamSynchronize(handle):
     stream_of(handle).finish()
 
 
+@exported("")
+def cuCtxSynchronize():
+    for stream in machine.streams:
+        if stream.context is current():
+            assert stream.capture is None, "a context cannot be waited for during capture"
+            stream.finish()
+
+
 @exported("pu")
 def cuEventCreate(event, flags):
     store(event, new("event", SimpleNamespace(context=current(), stream=None, position=0)))

@@ -122,6 +122,7 @@ def cublasLtMatmulAlgoGetHeuristic(handle, product, *args):
     preferred = get("preference", preference).attributes
     alignments = [preferred.get(Lt[f"CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_{x}_BYTES"], 256) for x in "ABCD"]
     assert (problem.compute, problem.scale, a.dtype, c.dtype) in _PRODUCTS and (a.dtype, c.dtype) == (b.dtype, d.dtype)
+    assert a.attributes.get(Lt.CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, 1) < 1 << 16
     if a.dtype == "int8":
         assert _transposes(problem) == [Lt.CUBLAS_OP_T, Lt.CUBLAS_OP_N]
         assert not any(x % 4 for x in (a.leading, b.leading, a.rows, a.columns, *alignments))

@@ -1,6 +1,7 @@
 """Programs that between them use every GPU schedule. Each entry gives a function, its arguments and a tolerance."""
 
 import numpy as np
+import pytest
 
 import cotan
 import cotan.numpy as jnp
@@ -27,9 +28,16 @@ def agree(ours, theirs, tolerance):
 
 
 def _on_hardware(lowering, args):
-    with simulated_gpu.gpus():
-        results = cotan.jit(lowering.jaxpr, donate_argnums=lowering.donated)(*map(jnp.array, args))
-        return list(map(np.asarray, results))
+    """The very plan that the simulator would run."""
+    from cotan._backends.cuda.executable import Executable
+
+    with simulated_gpu.gpus() as [gpu]:
+        card = gpu.client.card(gpu)
+        if card.capability < lowering.gpu.capability:
+            pytest.skip("the code is for a later GPU")
+        with card:
+            inputs = [card.upload(np.array(x, order="C")) for x in args]
+        return list(map(gpu.client.fetch, Executable(card, lowering)(inputs), lowering.jaxpr.out_avals))
 
 
 def check(function, args, tolerance=0, capability=80, **options):
@@ -42,7 +50,7 @@ def check(function, args, tolerance=0, capability=80, **options):
         results = (_on_hardware if simulated_gpu.IS_REAL else simulate)(lowering, args)
         for pair in zip(results, interpreted(lowering.jaxpr, args), strict=True) if tolerance is not None else ():
             agree(*pair, tolerance)
-        for target in {capability, 90}:
+        for target in () if simulated_gpu.IS_REAL else {capability, 90}:
             assemble(lowering.text("ptx"), target, optimisation=0)
     return results
 

@@ -6,6 +6,7 @@ and in the middle of anything, so they call no driver: they leave a note, which 
 
 import collections
 import gc
+import operator
 import os
 import threading
 from collections.abc import Callable
@@ -161,6 +162,10 @@ class Card:
     def _tidy(self) -> None:
         while self._needed and self._needed[0][0].has_passed():
             self._needed.popleft()
+        if count := len(self.retired):
+            check(cu.cuStreamSynchronize(self.stream))
+            for _ in range(count):
+                operator.call(*self.retired.popleft())
         while self.freed:
             address, nbytes, owner = self.freed.popleft()
             if owner is None:
@@ -168,10 +173,6 @@ class Card:
                 check(cu.cuMemFreeAsync(address, self.stream))
             else:
                 self._needed.append((Event(self, self.stream), owner))
-        if count := len(self.retired):
-            check(cu.cuStreamSynchronize(self.stream))
-            for destroy, handle in [self.retired.popleft() for _ in range(count)]:
-                destroy(handle)
 
     def remembered(self, key: Any, make: Callable[[], Any]) -> Any:
         """`make()`, or its result for an equal key if that was used lately."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cotan._backends.cuda.card import Buffer, Card, Event
+from cotan._backends.cuda.card import Buffer, Card, Event, Owned
 from cotan._backends.cuda.driver import check, cu
 from cotan._core import dtypes
 from cotan._core.avals import ShapedArray
@@ -56,9 +56,9 @@ def export(buffer: Buffer, aval: ShapedArray, stream: int | None, max_version: A
         with buffer.card.current:
             check(cu.cuStreamWaitEvent(stream or _LEGACY_STREAM, buffer.ready.handle, 0))
     interface = array_interface(buffer, aval.shape, np.dtype(np.uint16) if is_bfloat else aval.storage, False)
-    capsule = np.asarray(SimpleNamespace(__array_interface__=interface, buffer=buffer)).__dlpack__(
-        max_version=max_version
-    )
+    # The consumer lets go as soon as it has queued its last read, on a stream that may be gone by then.
+    loan = Owned(buffer.card, buffer, lambda _: check(cu.cuCtxSynchronize()))
+    capsule = np.asarray(SimpleNamespace(__array_interface__=interface, loan=loan)).__dlpack__(max_version=max_version)
     tensor = _tensor_in(capsule)
     tensor.device_type, tensor.device_id = CUDA, buffer.card.ordinal
     if is_bfloat:

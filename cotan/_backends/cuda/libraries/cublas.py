@@ -72,6 +72,7 @@ _COMPUTE = {
     "float64": (C.CUBLAS_COMPUTE_64F, "float64"),
 }
 _BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "int32": 4, "float32": 4, "float64": 8}
+_MOST_BATCHES = 65535  # many of its kernels number them along an axis of the grid that is no longer
 
 
 def _set(setter: Any, target: Owned, attribute: C, value: Any) -> None:
@@ -96,7 +97,7 @@ def _choose(card: Card, handle: int, step: plan.Matmul, descriptors: list[Owned]
         (C.CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, ctypes.c_uint32(C.CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE)),
     ]
     for letter, x in zip("ABCD", (step.right, step.left, step.out, step.out)):
-        alignment = math.gcd(plan.ALIGNMENT, _BYTES[x.dtype] * math.gcd(x.start, x.batch_stride * (step.batches > 1)))
+        alignment = math.gcd(plan.ALIGNMENT, _BYTES[x.dtype] * math.gcd(x.start, x.batch_stride))
         settings.append((C[f"CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_{letter}_BYTES"], ctypes.c_uint32(alignment)))
     choice, count = Choice(), ctypes.c_int()
     try:
@@ -140,6 +141,22 @@ def _prepare(card: Card, step: plan.Matmul) -> Call:
     return Call(run, choice.workspaceSize)
 
 
+def _in_parts(card: Card, step: plan.Matmul) -> Call:
+    parts = {
+        first: prepare(card, step._replace(batches=min(_MOST_BATCHES, step.batches - first)))
+        for first in range(0, step.batches, _MOST_BATCHES)
+    }
+    strides = [x.batch_stride * _BYTES[x.dtype] for x in (step.out, step.left, step.right)]
+
+    def run(pointers: list[int], workspace: int, stream: int) -> None:
+        for first, part in parts.items():
+            part.run([pointer + first * stride for pointer, stride in zip(pointers, strides)], workspace, stream)
+
+    return Call(run, max(part.workspace for part in parts.values()))
+
+
 def prepare(card: Card, step: plan.Matmul) -> Call:
+    if step.batches > _MOST_BATCHES:
+        return _in_parts(card, step)
     problem = (*(x[1:] for x in (step.out, step.left, step.right)), *step[3:])  # all but where the matrices are
     return card.remembered(problem, lambda: _prepare(card, step))
