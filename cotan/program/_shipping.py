@@ -81,8 +81,9 @@ def build(
         Path(directory).mkdir(parents=True, exist_ok=True)
         for file in files:
             if file.exists():
-                with replacing(Path(directory, file.name)) as partial:
-                    shutil.copy(file, partial)
+                with open(file, "rb") as source, replacing(Path(directory, file.name)) as copy:
+                    shutil.copyfileobj(source, copy)
+                    os.fchmod(copy.fileno(), file.stat().st_mode)
             else:
                 Path(directory, file.name).unlink(missing_ok=True)  # an older one would not match the header
         made: Any = [Path(directory, file.name) if file.exists() else None for file in files]

@@ -58,6 +58,13 @@ class DataLoader:
         collate_fn: Callable[[list[Any]], Any] = collate,
         seed: int = 0,
     ) -> None:
+        is_columns = isinstance(dataset, Mapping) and len(dataset) > 0 and 0 not in dataset
+        if is_columns or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            way_out = "[dict(zip(data, row)) for row in zip(*data.values())]" if is_columns else "list(data)"
+            raise TypeError(
+                f"A dataset needs a length, and an example at each integer index. This {type(dataset).__name__} "
+                f"does not have those: pass {way_out}."
+            )
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}.")
         self.dataset, self.batch_size, self.collate_fn = dataset, batch_size, collate_fn

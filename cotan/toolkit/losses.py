@@ -6,6 +6,7 @@ from typing import Any
 
 from cotan import Array, nn
 from cotan import numpy as jnp
+from cotan.toolkit._arrays import squared, widened
 
 __all__ = [
     "SpecialLossNormalizingFactor",
@@ -25,13 +26,8 @@ __all__ = [
 _EPSILON = 1e-8
 
 
-def _wide(x: Any) -> Array:
-    x = jnp.asarray(x)
-    return x if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize >= 4 else x.astype(jnp.float32)
-
-
 def _pair(y: Any, p: Any) -> tuple[Array, Array]:
-    y, p = _wide(y), _wide(p)
+    y, p = widened(y), widened(p)
     if jnp.broadcast_shapes(y.shape, p.shape) not in (y.shape, p.shape):
         raise ValueError(f"Shapes {y.shape} and {p.shape} would compare every y with every p. Reshape one of them.")
     return y, p
@@ -44,7 +40,7 @@ def _error(y: Any, p: Any) -> Array:
 
 def mse(y: Any, p: Any) -> Array:
     """The mean squared error."""
-    return jnp.mean(_error(y, p) ** 2)
+    return jnp.mean(squared(_error(y, p)))
 
 
 def mae(y: Any, p: Any) -> Array:
@@ -54,7 +50,7 @@ def mae(y: Any, p: Any) -> Array:
 
 def l2(y: Any, p: Any) -> Array:
     """The sum of the squared errors."""
-    return jnp.sum(_error(y, p) ** 2)
+    return jnp.sum(squared(_error(y, p)))
 
 
 def hinge(y: Any, p: Any) -> Array:
@@ -109,7 +105,7 @@ def cross_entropy(labels: Any, logits: Any, ignore_index: int | None = None) -> 
     """The mean cross-entropy over the integer labels that are not `ignore_index`, or 0 if there are none."""
     labels = jnp.asarray(labels)
     kept = jnp.ones(labels.shape, bool) if ignore_index is None else labels.astype(int) != ignore_index
-    losses = _token_losses(_wide(logits), labels, kept)
+    losses = _token_losses(widened(logits), labels, kept)
     return losses.sum() / _nonzero(kept.sum(dtype=losses.dtype))
 
 
@@ -125,7 +121,7 @@ def cross_entropy_loss_and_accuracy(logits: Any, tokens: Any, valid: Any = None)
 
 def cross_entropy_with_logits(logits: Any, targets: Any, z_loss: float = 0.0) -> tuple[Array, Array]:
     """For each distribution in `targets`, the cross-entropy plus Z, and Z alone, where Z = z_loss * logsumexp²."""
-    logits, targets = _wide(logits), _wide(targets)
+    logits, targets = widened(logits), widened(targets)
     if logits.shape != targets.shape:
         raise ValueError(f"Logits of shape {logits.shape} need one-hot or soft targets of it, got {targets.shape}.")
     log_total = nn.logsumexp(logits, -1)
@@ -167,7 +163,7 @@ def compute_weighted_cross_entropy(
     The smoothed targets' own entropy is subtracted, so a perfect model scores 0. The factor is a number, or a
     `SpecialLossNormalizingFactor` or its name; `segment_ids` tells `AVERAGE_PER_SEQUENCE` how rows are packed.
     """
-    logits, factor, named = _wide(logits), loss_normalizing_factor, SpecialLossNormalizingFactor
+    logits, factor, named = widened(logits), loss_normalizing_factor, SpecialLossNormalizingFactor
     weights = jnp.broadcast_to(jnp.asarray(1 if weights is None else weights, logits.dtype), logits.shape[:-1])
     if isinstance(factor, str):
         if factor.upper() not in named.__members__:

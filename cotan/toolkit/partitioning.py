@@ -1,4 +1,7 @@
-"""Deciding how parameters are laid out on a mesh: by patterns in their names, or by the names of their axes."""
+"""Deciding how parameters are laid out on a mesh: by patterns in their names, or by the names of their axes.
+
+Everything in `cotan.toolkit.utils` is here too.
+"""
 
 import functools
 import math
@@ -11,18 +14,33 @@ import numpy as np
 import cotan
 from cotan import Array, lax, tree
 from cotan import numpy as jnp
-from cotan.experimental import mesh_utils, multihost_utils
+from cotan.experimental import mesh_utils
 from cotan.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, get_abstract_mesh
-from cotan.toolkit.utils import named_tree_map
+from cotan.toolkit._arrays import whole
+from cotan.toolkit.utils import (
+    GenerateRNG,
+    JaxRNG,
+    average_metrics,
+    count_num_params,
+    flatten_tree,
+    global_norm,
+    named_tree_map,
+)
 
 __all__ = [
-    "DataLayout",
+    "GenerateRNG",
+    "JaxRNG",
     "PjitPartitioner",
+    "average_metrics",
+    "count_num_params",
     "create_mesh",
+    "flatten_tree",
     "get_jax_mesh",
+    "global_norm",
     "logical_to_mesh_axes",
     "make_shard_and_gather_fns",
     "match_partition_rules",
+    "named_tree_map",
     "standard_logical_axis_rules",
     "with_sharding_constraint",
 ]
@@ -48,12 +66,8 @@ def match_partition_rules(rules: Iterable[tuple[str, Any]], params: Any) -> Any:
 def _mesh_shape(sizes: Sequence[int], names: Sequence[str], devices: int) -> tuple[int, ...]:
     known = math.prod(size for size in sizes if size > 0)
     shape = tuple(devices // known if size == -1 else size for size in sizes)
-    if (
-        len(sizes) != len(names)
-        or list(sizes).count(-1) > 1
-        or min(shape, default=1) < 1
-        or math.prod(shape) != devices
-    ):
+    is_well_formed = len(sizes) == len(names) and list(sizes).count(-1) <= 1 and min(shape, default=1) >= 1
+    if not is_well_formed or math.prod(shape) != devices:
         raise ValueError(
             f"Axes {tuple(names)} of sizes {tuple(sizes)} do not make a mesh of the {devices} devices. "
             "Give each axis a size; one of them may be -1, for the rest."
@@ -131,25 +145,22 @@ def _shard(spec: Any, dtype: Any, mesh: Mesh | None, x: Any) -> Array:
 
 
 def _gather(dtype: Any, x: Any) -> Any:
-    if isinstance(x, Array) and not x.is_fully_addressable:
-        x = multihost_utils.process_allgather(x, tiled=True)
+    x = whole(x)
     return _cast(cotan.device_get(x) if isinstance(x, Array) else np.asarray(x), dtype)
 
 
-def make_shard_and_gather_fns(
-    partition_specs: Any, dtype_specs: Any = None, mesh: Mesh | None = None
-) -> tuple[Any, Any]:
+def make_shard_and_gather_fns(specs: Any, dtype_specs: Any = None, mesh: Mesh | None = None) -> tuple[Any, Any]:
     """Two trees of functions: those that put a leaf on the mesh, and those that fetch it whole to the host.
 
     Both cast floats, and only floats, to `dtype_specs`: one dtype, or a tree of dtypes or arrays. The default mesh
     is the one in force now or, failing that, when a function is called.
     """
     mesh = _mesh_in_force() if mesh is None else mesh
-    specs, structure = tree.flatten(partition_specs)
-    wanted = structure.flatten_up_to(tree.broadcast(dtype_specs, partition_specs, is_leaf=lambda x: x is None))
+    leaves, structure = tree.flatten(specs)
+    wanted = structure.flatten_up_to(tree.broadcast(dtype_specs, specs, is_leaf=lambda x: x is None))
     dtypes = [None if x is None else jnp.result_type(x) for x in wanted]
     return (
-        structure.unflatten([functools.partial(_shard, spec, dtype, mesh) for spec, dtype in zip(specs, dtypes)]),
+        structure.unflatten([functools.partial(_shard, spec, dtype, mesh) for spec, dtype in zip(leaves, dtypes)]),
         structure.unflatten([functools.partial(_gather, dtype) for dtype in dtypes]),
     )
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from cotan import Array, random, tree, tree_util
 from cotan import numpy as jnp
+from cotan.toolkit._arrays import squared, widened
 
 __all__ = [
     "GenerateRNG",
@@ -17,19 +18,14 @@ __all__ = [
     "flatten_tree",
     "global_norm",
     "named_tree_map",
-    "path_names",
 ]
 
 IsLeaf = Callable[[Any], bool] | None
 
 
-def path_names(path: Sequence[Any]) -> tuple[str, ...]:
-    """The dict keys, field names and sequence indices of a key path, as strings."""
-    return tuple(tree_util.keystr((key,), simple=True) for key in path)
-
-
 def _name(path: Sequence[Any], sep: str | None) -> Any:
-    return path_names(path) if sep is None else sep.join(path_names(path))
+    names = tuple(tree_util.keystr((key,), simple=True) for key in path)
+    return names if sep is None else sep.join(names)
 
 
 def named_tree_map(
@@ -52,8 +48,7 @@ def flatten_tree(pytree: Any, is_leaf: IsLeaf = None, sep: str | None = "/") -> 
 
 def global_norm(pytree: Any) -> Array:
     """The Euclidean norm of all the leaves together, in at least float32."""
-    wide = (jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32)) for x in tree.leaves(pytree))
-    return jnp.sqrt(sum(jnp.sum(jnp.abs(x) ** 2) for x in wide))
+    return jnp.sqrt(sum(jnp.sum(squared(widened(x))) for x in tree.leaves(pytree)))
 
 
 def average_metrics(metrics: Iterable[Any]) -> Any:

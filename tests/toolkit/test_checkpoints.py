@@ -303,7 +303,7 @@ def test_the_processes_of_a_job_share_a_checkpoint(tmp_path):
 def test_the_manager_and_the_load_modes(tmp_path):
     state = {"step": jnp.int32(7), "params": {"params": SMALL}, "opt_state": (numbers(2), ())}
     whole, bare = (
-        checkpoints.CheckpointManager(tmp_path / "run"),
+        checkpoints.CheckpointManager(dir=tmp_path / "run"),
         checkpoints.CheckpointManager(tmp_path / "run", False),
     )
     for manager in (whole, bare):

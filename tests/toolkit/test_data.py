@@ -69,3 +69,9 @@ def test_the_first_version_of_the_state_still_resumes():
 def test_errors(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("dataset", "way_out"), [(iter(DATASET), r"list\(data\)"), ({"x": [1], "y": [2]}, "zip")])
+def test_what_has_no_examples_by_index_is_refused_at_once(dataset, way_out):
+    with pytest.raises(TypeError, match=way_out):
+        data.get_dataloader(dataset, 1)

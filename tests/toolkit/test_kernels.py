@@ -245,3 +245,9 @@ Q = normal(2, 6, 2, 4)
 def test_errors(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_splash_function_can_be_an_argument_of_jit():
+    attention, q = kernels.make_splash_mqa(kernels.CausalMask((3, 3))), np.eye(3, dtype=np.float32)
+    found = cotan.jit(lambda f, q: f(q[None], q, q))(attention, q)
+    np.testing.assert_allclose(found, attention(q[None], q, q), rtol=1e-6)

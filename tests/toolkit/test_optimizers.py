@@ -78,18 +78,21 @@ def test_default_schedules_which_all_decay(kind):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_weight_decay_shrinks_and_narrow_parameters_stay_finite(rule):
-    tx, params = getattr(optimizers, rule)(0.5, weight_decay=0.25), jnp.array([2.0, -4.0], jnp.float16)
+    tx, params = (
+        getattr(optimizers, f"get_{rule}_with_cosine_scheduler")(9, 0.5, weight_decay=0.25)[0],
+        jnp.array([2.0, -4.0], jnp.float16),
+    )
     updates, _ = tx.update(jnp.zeros_like(params), tx.init(params), params)
     assert updates.dtype == jnp.float16 and updates.tolist() == [-0.25, 0.5]
 
 
 def test_a_large_matrix_has_factored_statistics():
-    state = optimizers.adafactor(0.1).init(jnp.zeros((300, 200)))
+    state = optimizers.get_adafactor_with_linear_scheduler(9)[0].init(jnp.zeros((300, 200)))
     assert sum(x.size for x in cotan.tree.leaves(state.moments)) == 500
 
 
 def test_the_state_keeps_its_types_through_a_scan():
-    tx = optimizers.accumulate(optimizers.adafactor(0.1), 2)
+    tx, _ = optimizers.get_adafactor_with_linear_scheduler(9, 0.1, 0.1, gradient_accumulation_steps=2)
 
     def step(carry, _):
         updates, state = tx.update(carry[0], carry[1], carry[0])
@@ -99,11 +102,23 @@ def test_the_state_keeps_its_types_through_a_scan():
     assert (cotan.lax.scan(step, (start, tx.init(start)), length=4)[0][0] < 0.9).all()
 
 
+@pytest.mark.parametrize("kind", SCHEDULES)
+def test_a_sweep_of_rates_can_be_traced(kind):
+    def rate_at(peak):
+        return getattr(optimizers, f"get_adamw_with_{kind}_scheduler")(1000, peak)[1](600)
+
+    np.testing.assert_allclose(
+        cotan.jit(cotan.vmap(rate_at))(jnp.array([0.1, 0.2])), [rate_at(0.1), rate_at(0.2)], 1e-5
+    )
+
+
 def test_errors():
     with pytest.raises(ValueError, match="warmup_steps=500 leaves none of 100"):
         optimizers.get_lion_with_warm_up_cosine_scheduler(100)
     with pytest.raises(ValueError, match="at least 1"):
         optimizers.get_lion_with_linear_scheduler(100, gradient_accumulation_steps=0)
-    tx = optimizers.adamw(0.1)
+    with pytest.raises(TypeError, match="linear_scheduler has no option 'learning_rate'. It takes .*_start.*b1=0.9"):
+        optimizers.get_adamw_with_linear_scheduler(100, learning_rate=0.1)
+    tx, _ = optimizers.get_adamw_with_linear_scheduler(100)
     with pytest.raises(ValueError, match="reads the parameters"):
         tx.update(1.0, tx.init(1.0))

@@ -235,3 +235,10 @@ layer.init(jax.random.key(0), jax.numpy.ones((1, 2)))
 """
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
     assert "RuntimeError: Flax is running on JAX" in done.stderr
+
+
+def test_fake_quantisation_clips_an_infinity():
+    fake = quant.make_fake_quant(
+        quant.Tensor(quant.IntNumerics(8, preserve_max_val=True), quant.ConstantCalibration(2))
+    )
+    np.testing.assert_allclose(fake(np.float32([np.inf, -np.inf, 9])), [2, -2, 2], rtol=1e-6)

@@ -1,10 +1,6 @@
-"""What the formats share: arrays that are still on disk, and files that appear whole or not at all."""
+"""What the formats share: the paths of leaves, and arrays that are still on disk."""
 
-import contextlib
-import fcntl
 import math
-import os
-from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -65,43 +61,3 @@ def write_elements(file: BinaryIO, elements: Any, dtype: np.dtype) -> None:
     for start in range(0, len(elements), _PIECE):
         piece = np.ascontiguousarray(elements[start : start + _PIECE], dtype)
         file.write(piece.view(np.uint8).data)
-
-
-def _locked(path: str) -> BinaryIO:
-    """The file at `path`, emptied, once no other writer has it."""
-    while True:
-        file = open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb")
-        fcntl.flock(file, fcntl.LOCK_EX)
-        with contextlib.suppress(FileNotFoundError):  # the writer before has moved it
-            if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-                file.truncate()
-                return file
-        file.close()
-
-
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on disk.
-
-    It is written under one fixed name, so the next save reclaims what a killed one leaves behind.
-    """
-    path = os.path.realpath(path)
-    folder, name = os.path.split(path)
-    if os.path.isdir(path):
-        raise IsADirectoryError(f"{path} is a folder. A checkpoint is one file: give it a name inside the folder.")
-    os.makedirs(folder, exist_ok=True)
-    partial = os.path.join(folder, f".{name}.partial")
-    with _locked(partial) as file:
-        try:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        except BaseException:
-            os.unlink(partial)
-            raise
-        os.replace(partial, path)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

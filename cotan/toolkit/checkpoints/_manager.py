@@ -1,14 +1,14 @@
 """A folder that holds a run's latest state, and its milestones."""
 
-import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import cotan
-from cotan.toolkit.checkpoints._files import replacing
-from cotan.toolkit.checkpoints._trees import load, save
+from cotan._core.files import FileName, replacing
+from cotan.toolkit.checkpoints._loading import load
+from cotan.toolkit.checkpoints._saving import save
 
 
 def _field(state: Any, name: str) -> Any:
@@ -27,19 +27,15 @@ class CheckpointManager:
     """Keeps a whole training state in `streaming_state`, or only its `params` in `streaming_params`."""
 
     def __init__(
-        self,
-        checkpoint_dir: str | os.PathLike[str],
-        save_optimizer_state: bool = True,
-        float_dtype: Any = None,
-        format: str = "msgpack",
+        self, dir: FileName, save_optimizer_state: bool = True, float_dtype: Any = None, format: str = "msgpack"
     ) -> None:
-        self.checkpoint_dir = Path(checkpoint_dir)
+        self.dir = Path(dir)
         self.save_optimizer_state, self.float_dtype, self.format = save_optimizer_state, float_dtype, format
 
     def path(self, step: int | None = None) -> Path:
         """The latest checkpoint's file, or that of the milestone at `step`."""
         name = "streaming_state" if self.save_optimizer_state else "streaming_params"
-        return self.checkpoint_dir / (name if step is None else f"{name}_{step}")
+        return self.dir / (name if step is None else f"{name}_{step}")
 
     def save_all(self, state: Any, gather_fns: Any = None, milestone: bool = False) -> None:
         """Replace the latest checkpoint. A milestone is also kept under the state's `step`."""

@@ -7,13 +7,14 @@ import cotan
 from cotan import Array, lax, nn
 from cotan import numpy as jnp
 from cotan._core.source import with_user_line
+from cotan.toolkit._arrays import widened
 from cotan.typing import ArrayLike
 
 
 def _widened(name: str, x: Array) -> Array:
     if not x.ndim or not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(with_user_line(f"{name} needs rows of floats, but got {cotan.typeof(x).str_short()}."))
-    return x if x.dtype.itemsize >= 4 else x.astype(jnp.float32)
+    return widened(x)
 
 
 @functools.partial(cotan.jit, static_argnames="name")

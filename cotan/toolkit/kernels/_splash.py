@@ -16,6 +16,7 @@ from cotan.nn._tiled_attention import tile_size
 from cotan.toolkit.kernels._attention import BlockSizes, checked_operands, largest_tile
 from cotan.toolkit.kernels._blocks import process_mask
 from cotan.toolkit.kernels._masks import PARTIAL, SKIP, BandMask, MultiHeadMask, by_head
+from cotan.tree_util import Partial
 
 
 def _band(lowest: int, highest: int, queries: int, keys: int) -> Band:
@@ -42,7 +43,7 @@ def make_splash_mha(
     """`f(q, k, v, segment_ids=None)`: `softmax(q @ k.T, masked) @ v` on (heads, length, D), with no scaling.
 
     `mask` is a `Mask` or a boolean array, for each head or for all. With a cap c, a score x becomes `c * tanh(x / c)`.
-    A query that sees no key gets the mean of the values. Use `vmap` for a batch.
+    A query that sees no key gets the mean of the values. Use `vmap` for a batch. `f` can be passed to `jit`.
     """
     mask, cap = by_head(mask), attn_logits_soft_cap
     if cap is not None and not 0 < cap < math.inf:
@@ -64,7 +65,7 @@ def make_splash_mha(
             raise ValueError(with_user_line(f"The mask has shape {mask.shape}, but (heads, queries, keys) is {found}."))
         return attend(x._replace(**tables), 1.0, style, heads_first=True)[0]
 
-    return splash_attention
+    return Partial(splash_attention)
 
 
 def make_splash_mqa(
@@ -76,4 +77,4 @@ def make_splash_mqa(
     def splash_attention(q: Any, k: Any, v: Any, segment_ids: Any = None) -> Array:
         return attention(q, *(jnp.expand_dims(x, 0) if jnp.ndim(x) == 2 else x for x in (k, v)), segment_ids)
 
-    return splash_attention
+    return Partial(splash_attention)

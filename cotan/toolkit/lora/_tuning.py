@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cotan
@@ -13,6 +13,7 @@ from cotan._core.source import with_user_line
 from cotan.toolkit.implicit import materialize_nested, use_implicit_args
 from cotan.toolkit.implicit._array import is_implicit, map_arrays
 from cotan.toolkit.lora._weight import LoraWeight
+from cotan.toolkit.optimizers._rules import GradientTransformation
 
 FROZEN, FULL = 0, -1
 
@@ -46,11 +47,6 @@ class XRapTureModule(NamedTuple):
     lora_opt_state: Any
 
 
-class _Optimizer(NamedTuple):
-    init: Callable[..., Any]
-    update: Callable[..., Any]
-
-
 def _names(names: Sequence[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else [str(name) for name in names or ()]
 
@@ -71,7 +67,7 @@ def _no_change(x: Any) -> Any:
     return jnp.full(x.shape, -0.0, x.dtype) if _is_float(x) else jnp.zeros(x.shape, bool)
 
 
-def _freezing(tx: Any, specs: Any) -> _Optimizer:
+def _freezing(tx: Any, specs: Any) -> GradientTransformation:
     """`tx` on the trained parameters alone: it keeps no state for the others, and neither decays nor counts them."""
 
     def joined(spec: int, update: Any, gradient: Any) -> Any:
@@ -84,7 +80,7 @@ def _freezing(tx: Any, specs: Any) -> _Optimizer:
         updates, state = tx.update(_trained(specs, gradients), state, params, **extra)
         return tree_util.tree_map(joined, specs, updates, gradients), state
 
-    return _Optimizer(lambda params: tx.init(_trained(specs, params)), update)
+    return GradientTransformation(lambda params: tx.init(_trained(specs, params)), update)
 
 
 class _AdaptedModel:

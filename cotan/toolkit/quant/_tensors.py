@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from cotan import Array, lax, random
 from cotan import numpy as jnp
+from cotan.toolkit._arrays import widened
 
 MAX_BITS = 22  # float32 holds the halves between larger integers too coarsely to round them
 
@@ -166,8 +167,7 @@ def quantize_with_mask(x: Any, axes: Sequence[int], cfg: Tensor, context: Contex
     x = lax.stop_gradient(jnp.asarray(x))
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"Only real floats can be quantised, got {x.dtype}. Convert the operand with astype.")
-    if x.dtype.itemsize < 4:
-        x = x.astype(jnp.float32)
+    x = widened(x)
     if not cfg.is_quantized:
         return QTensor(x, jnp.ones((1,) * x.ndim, x.dtype)), None
     # The cap keeps the scale of a tiny slice finite, and its inverse a normal number.
@@ -177,9 +177,9 @@ def quantize_with_mask(x: Any, axes: Sequence[int], cfg: Tensor, context: Contex
         scale = scale / (2 * fraction)
     scaled = x * scale
     value = cfg.numerics.round(scaled, context)
-    return QTensor(value.astype(jnp.int8) if cfg.numerics.is_int8 else value, 1 / scale), cfg.numerics.gradient_mask(
-        scaled
-    )
+    if cfg.numerics.is_int8:
+        value = value.astype(jnp.int8)
+    return QTensor(value, 1 / scale), cfg.numerics.gradient_mask(scaled)
 
 
 INT8 = Tensor(IntNumerics(8))
@@ -201,9 +201,8 @@ def make_fake_quant(cfg: Tensor, axes: Sequence[int] | None = None) -> Callable[
         if not cfg.is_quantized:
             return x
         quantized, mask = quantize_with_mask(x, range(x.ndim) if axes is None else axes, cfg, context)
-        zero_with_gradient = x - lax.stop_gradient(x)
-        if mask is not None:
-            zero_with_gradient = jnp.where(mask, zero_with_gradient, 0)
+        # An infinity is clipped like any other large number, but less itself it would be NaN.
+        zero_with_gradient = jnp.where(~jnp.isinf(x) if mask is None else mask, x - lax.stop_gradient(x), 0)
         return quantized.dequantize().astype(x.dtype) + zero_with_gradient
 
     return fake_quant

@@ -123,9 +123,8 @@ class QDense(_Quantized):
         is_served = self.rhs_quant_mode is QuantMode.SERVE and self.cfg is not None and self.cfg.fwd.rhs.is_quantized
         kernel = None
         if self.is_initializing() or not is_served:
-            kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features), self.param_dtype).astype(
-                dtype
-            )
+            shape = x.shape[-1], self.features
+            kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype).astype(dtype)
         y = self._product(x.astype(dtype), kernel, (((x.ndim - 1,), (0,)), ((), ())), None, dtype)
         if self.use_bias:
             y = y + self.param("bias", self.bias_init, (self.features,), self.param_dtype).astype(dtype)
