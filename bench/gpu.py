@@ -70,9 +70,11 @@ def cublas_seconds(a, b):
 def measure(name, outputs):
     """Time one program in this process. `first` is trace + compile + one run."""
     from gpu_workloads import KINDS, PROGRAMS
-    from library import NAME, jax, jnp
+    from library import NAME, jax, jnp, lax
 
-    jax.jit(lambda x: x * 2 + 1)(jnp.ones(3)).block_until_ready()
+    # Loading the compiler, cuBLAS and cuDNN is no part of either library's first call.
+    warm_up = jax.jit(lambda a, x: (a @ a + 1, lax.conv(x, x, (1, 1), "SAME")))
+    jax.block_until_ready(warm_up(jnp.ones((64, 64)), jnp.ones((8, 8, 3, 3))))
     (function, args), kind = PROGRAMS[name](), KINDS[name]
     function = jax.jit(function, donate_argnums=(0,) if kind == "step" else ())
     args = list(jax.block_until_ready(jax.device_put(args)))

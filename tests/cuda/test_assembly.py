@@ -4,11 +4,14 @@ import importlib
 import pathlib
 
 import pytest
+from simulated_gpu import only_simulated
 from simulated_gpu.machine import assemble, lowered
 
 import cotan
 import cotan.numpy as jnp
 from cotan._backends.cuda.plan import Gpu
+
+pytestmark = only_simulated
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(pathlib.Path(__file__).parents[2] / "bench")

@@ -45,6 +45,14 @@ def test_no_intermediate_result_of_any_size_reaches_global_memory(function, args
     assert len(found.steps) <= (3 if function is oscillator else 1)
 
 
+def test_a_cross_entropy_s_gradient_stores_no_array_of_zeros():
+    def loss(logits, labels):
+        return jnp.take_along_axis(cotan.nn.log_softmax(logits.astype("float32")), labels, -1).mean()
+
+    logits = array(8, 512, 30_000, dtype="bfloat16")
+    assert planned(cotan.grad(loss), logits, array(8, 512, 1, dtype="int32")).arena < 1 << 20
+
+
 def test_a_normalisations_gradient_is_one_pass_and_a_sum_of_partial_results():
     x = array(8192, 768)
     found = planned(lambda x, gain, g: cotan.vjp(layer_norm, x, gain)[1](g), x, array(768), x)

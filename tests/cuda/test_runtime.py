@@ -194,6 +194,15 @@ def test_a_repeated_step_is_one_launch_of_one_graph(calls):
 
 
 @only_simulated
+def test_a_product_in_a_loop_is_captured_once_for_new_addresses(calls):
+    power = jax.jit(lambda x: lax.fori_loop(0, 8, lambda _, y: jnp.abs(y @ x), jnp.eye(64)))
+    for n, x in enumerate([n * jnp.eye(64) for n in range(4)]):
+        calls.clear()
+        assert_array_equal(power(x), n**8 * np.eye(64))
+    assert calls["cuGraphExecChildGraphNodeSetParams"] == 8 and calls["cuStreamBeginCapture"] <= 2
+
+
+@only_simulated
 def test_a_graph_that_cannot_be_patched_is_built_again(calls):
     from simulated_gpu import driver
 

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from simulated_gpu import simulator
+from simulated_gpu import only_simulated, simulator
 from simulated_gpu.machine import Machine, lowered
 from simulated_gpu.programs import PROGRAMS
+
+pytestmark = only_simulated
 
 
 def machine_for(name):

@@ -15,7 +15,7 @@ import cotan
 from cotan._core import devices
 
 IS_REAL = os.environ.get("COTAN_TEST_GPU") == "1"
-only_simulated = pytest.mark.skipif(IS_REAL, reason="it looks inside the simulated driver")
+only_simulated = pytest.mark.skipif(IS_REAL, reason="it needs the simulator, or no GPU")
 
 
 @contextlib.contextmanager

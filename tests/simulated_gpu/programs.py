@@ -173,6 +173,21 @@ program(
     (300, 5),
 )
 program("scatter to one place", lambda x, i, y: (x.at[i].add(y), x.at[i].set(y)), (1, 9), integers(2, 70), (70, 9))
+program(
+    "one update for each row",
+    lambda i, y: [
+        cotan.vmap(cotan.vmap(lambda i, y: jnp.full(9, 2, y.dtype).at[i].add(y, mode=mode)), out_axes=axis)(i, y)
+        for mode, axis in (("clip", 0), ("drop", 2))
+    ],
+    ("int32", -12, 12, 5, 7),
+    (5, 7),
+)
+program(
+    "gradient of picking along an axis",
+    lambda x, i: [cotan.grad(lambda x: (jnp.take_along_axis(x, j, 1) ** 2).sum())(x) for j in (i[:, :1], i)],
+    typed("bfloat16", 6, 200, 4),
+    ("int8", 0, 127, 6, 2, 4),
+)
 program("random bits", lambda seed: cotan.random.bits(cotan.random.key(seed), (5001,)), np.array(7))
 program(
     "random numbers",

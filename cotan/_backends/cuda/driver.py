@@ -3,7 +3,6 @@
 from typing import Any
 
 from cuda.bindings import driver as cu
-from cuda.pathfinder import DynamicLibNotFoundError
 
 from cotan._core.errors import JaxRuntimeError
 from cotan._core.source import with_user_line
@@ -42,10 +41,10 @@ def check(result: tuple[Any, ...]) -> Any:
 def start() -> int:
     """Start the driver, and count its GPUs."""
     try:
-        version = check(cu.cuDriverGetVersion())
-    except DynamicLibNotFoundError:
+        answer = cu.cuDriverGetVersion()
+    except RuntimeError:  # the bindings could not load it
         raise RuntimeError(f"Unknown backend gpu: no NVIDIA driver was found. {_UPGRADE} {OR_USE_THE_CPU}") from None
-    if version < _OLDEST:
+    if (version := check(answer)) < _OLDEST:
         raise RuntimeError(
             f"The NVIDIA driver is too old: it supports CUDA {version // 1000}.{version % 1000 // 10}, and Cotan needs "
             f"{_OLDEST // 1000}.0. {_UPGRADE} {OR_USE_THE_CPU}"

@@ -162,15 +162,6 @@ def _top_k(x: Any, *, k: int, axis: int) -> list[Any]:
     return [take_along(x, order, axis, unique=True), order]
 
 
-def _scatter_in_words(primitive: Any, x: Any, indices: Any, updates: Any, **params: Any) -> Any:
-    """Atomic instructions take whole words, so small integers and booleans are widened."""
-    aval = typeof(x)
-    if aval.kind not in "biu" or aval.storage.itemsize >= 4 or math.prod(typeof(indices).shape[:-1]) == 1:
-        return NotImplemented
-    params |= {"update_jaxpr": None, "update_consts": ()}
-    return cast(primitive.bind(cast(x, dtypes.int32), indices, cast(updates, dtypes.int32), **params), aval.dtype)
-
-
 class _Unfilled(Builtin):
     def abstract(self, *, aval: Any) -> Any:
         return aval
@@ -185,7 +176,5 @@ def unfilled(shape: Sequence[int], dtype: Any) -> Any:
 
 
 _CUMULATIVE = lax.cumsum_p, lax.cumprod_p, lax.cummax_p, lax.cummin_p, lax.cumlogsumexp_p
-_SCATTERS = lax.scatter_add_p, lax.scatter_sub_p, lax.scatter_mul_p, lax.scatter_min_p, lax.scatter_max_p
 EXPANSIONS: dict[str, Callable[..., Any]] = {"sort": _sort, "top_k": _top_k}
 EXPANSIONS |= {primitive.name: functools.partial(_accumulate, primitive) for primitive in _CUMULATIVE}
-EXPANSIONS |= {primitive.name: functools.partial(_scatter_in_words, primitive) for primitive in _SCATTERS}

@@ -4,7 +4,8 @@ A step reads its addresses from some slots of its program's table. A graph has t
 nodes whose slots have changed are patched.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,8 +40,9 @@ class Kernel:
         node.blockDimX, node.blockDimY, node.blockDimZ = self.threads, 1, 1
         return check(cu.cuGraphAddKernelNode(graph, after, len(after), node))
 
-    def patch(self, executable: Any, node: Any) -> None:
-        check(cu.cuGraphExecKernelNodeSetParams(executable, node, self._node))
+    def patch(self, executable: Any, nodes: list[Any]) -> None:
+        for node in nodes:
+            check(cu.cuGraphExecKernelNodeSetParams(executable, node, self._node))
 
 
 class Routine:
@@ -54,7 +56,8 @@ class Routine:
         *pointers, workspace = self.table[self.slots].tolist()
         self.call.run(pointers, workspace, int(stream))
 
-    def _with_child(self, use: Callable[[Any], Any]) -> Any:
+    @contextlib.contextmanager
+    def _captured(self) -> Iterator[Any]:
         stream = self.card.capture_stream
         check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
@@ -62,15 +65,18 @@ class Routine:
         finally:
             child = check(cu.cuStreamEndCapture(stream))
         try:
-            return check(use(child))
+            yield child
         finally:
             cu.cuGraphDestroy(child)
 
     def add_to(self, graph: Any, after: list[Any]) -> Any:
-        return self._with_child(lambda child: cu.cuGraphAddChildGraphNode(graph, after, len(after), child))
+        with self._captured() as child:
+            return check(cu.cuGraphAddChildGraphNode(graph, after, len(after), child))
 
-    def patch(self, executable: Any, node: Any) -> None:
-        self._with_child(lambda child: cu.cuGraphExecChildGraphNodeSetParams(executable, node, child))
+    def patch(self, executable: Any, nodes: list[Any]) -> None:
+        with self._captured() as child:
+            for node in nodes:
+                check(cu.cuGraphExecChildGraphNodeSetParams(executable, node, child))
 
 
 class Stretch:
@@ -78,27 +84,30 @@ class Stretch:
 
     def __init__(self, card: Card, steps: Sequence[Kernel | Routine], table: np.ndarray) -> None:
         self.card, self.steps, self.table = card, steps, table
+        self._distinct = list(dict.fromkeys(steps))  # an unrolled loop has the same ones many times
+        self._slots = np.array([slot for step in self._distinct for slot in step.slots], np.intp)
+        self._owners = np.repeat(np.arange(len(self._distinct)), [len(step.slots) for step in self._distinct])
         self._replays = False
         self._executable: Owned | None = None
 
     def _build(self) -> Owned:
         self._executable = None
         self._graph = Owned(self.card, check(cu.cuGraphCreate(0)), cu.cuGraphDestroy)
-        self._nodes: list[Any] = []
+        self._nodes: dict[Kernel | Routine, list[Any]] = {step: [] for step in self._distinct}
+        last: list[Any] = []
         for step in self.steps:
-            self._nodes.append(step.add_to(self._graph.handle, self._nodes[-1:]))
-        self._slots = np.array([slot for step in self.steps for slot in step.slots], np.intp)
-        self._owners = np.repeat(np.arange(len(self.steps)), [len(step.slots) for step in self.steps])
+            last = [step.add_to(self._graph.handle, last)]
+            self._nodes[step] += last
         self._baked = self.table[self._slots]
         return Owned(self.card, check(cu.cuGraphInstantiate(self._graph.handle, 0)), cu.cuGraphExecDestroy)
 
     def _patched(self, executable: Owned) -> Owned:
         now = self.table[self._slots]
-        changed = self._owners[now != self._baked].tolist()
+        changed = [self._distinct[number] for number in set(self._owners[now != self._baked].tolist())]
         self._executable = None  # it is of no use if this stops half way
         try:
-            for number in dict.fromkeys(changed):
-                self.steps[number].patch(executable.handle, self._nodes[number])
+            for step in changed:
+                step.patch(executable.handle, self._nodes[step])
         except DriverError:  # a library may choose other kernels for other addresses
             return self._build()
         self._baked = now

@@ -1,17 +1,13 @@
 """Where translating for a GPU differs from translating for a CPU."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cotan._backends.cuda import products
+from cotan._backends.cuda import products, scattering
 from cotan._backends.cuda.expansions import EXPANSIONS, unfilled
 from cotan._backends.cuda.merging import MergePass
 from cotan._backends.cuda.plan import Routine
-from cotan._backends.cuda.planning import may_clash
-from cotan._compiler import index as ix
-from cotan._compiler.graph import Graph, Layout, Node, Update
-from cotan._compiler.translate.walker import RULES, Parts, Rules, Walker, expansion
+from cotan._compiler.translate.walker import Parts, Rules, Walker, expansion
 from cotan._core.jaxpr import JaxprEqn
 from cotan.interpreters import mlir
 
@@ -48,33 +44,14 @@ def _expanding(*functions: Any) -> Callable[..., Any]:
     return rule
 
 
-def _last_of_duplicates(graph: Graph, update: Node, window: tuple[int, ...]) -> Node:
-    """Which of a scatter's elements no later one overwrites. All that differ only in `window` share the answer."""
-    _, values, mask, *starts = update.args
-    shape = tuple(1 if axis in window else size for axis, size in enumerate(values.shape))
-    mask, *starts = (graph.view(x, shape, Layout(ix.row_major(x.shape))) if x.shape else x for x in (mask, *starts))
-    strides, offset, moves = update.attr.layout
-    strides = tuple(stride * (size > 1) for stride, size in zip(strides, shape))
-    gap = math.gcd(offset, *strides, *(stride for stride, _ in moves)) or update.size
-    layout = Layout(tuple(n // gap for n in strides), offset // gap, tuple((n // gap, limit) for n, limit in moves))
-    dtype = "i32" if values.size < 2**31 else "i64"
-    numbers = graph.reshape(graph.node("iota", (), (math.prod(shape),), dtype), shape)
-    # Only the places that are written to are cleared, so that the cost does not grow with the target.
-    latest = graph.fresh("empty", (), (-(-update.size // gap),), dtype)
-    latest = graph.update(latest, graph.const(0, dtype, shape), Update(layout), starts)
-    latest = graph.update(latest, numbers, Update(layout, "max"), starts, mask)
-    is_last = graph.apply("eq", graph.view(latest, shape, layout, starts), numbers)
-    return graph.broadcast(graph.apply("and", mask, is_last), values.shape)
+def _scatter_add(in_place: Callable[..., Any]) -> Callable[..., Any]:
+    """A constant is not in memory yet, so an update to it saves nothing by being made in place."""
+    comparing = _expanding(scattering.add_by_comparing)
 
+    def rule(w: Walker, eqn: JaxprEqn, x: Parts, *rest: Parts) -> Any:
+        return (x[0].op == "const" and comparing(w, eqn, x, *rest)) or in_place(w, eqn, x, *rest)
 
-def _scatter(w: Walker, eqn: JaxprEqn, x: Parts, indices: Parts, updates: Parts) -> Parts | None:
-    """Of updates to one place the last wins, as on the CPU, although threads write in no order."""
-    results, numbers = RULES["scatter"](w, eqn, x, indices, updates), eqn.params["dimension_numbers"]
-    if results is None or results is x or eqn.params["unique_indices"] or not may_clash(results[0]):
-        return results
-    apart = set(numbers.scatter_dims_to_operand_dims) <= set(numbers.inserted_window_dims)
-    mask = _last_of_duplicates(w.graph, results[0], tuple(numbers.update_window_dims) * apart)
-    return tuple(w.graph.update(old, new.args[1], new.attr, new.args[3:], mask) for old, new in zip(x, results))
+    return rule
 
 
 def _unfilled(w: Walker, eqn: JaxprEqn) -> Parts:
@@ -93,11 +70,11 @@ def _foreign_call(w: Walker, eqn: JaxprEqn, *args: Parts) -> None:
 
 def rules_with(expansions: Mapping[str, Callable[..., Any]]) -> Rules:
     """The GPU's rules. `expansions`, by primitive name, come before its own, and may return `NotImplemented`."""
-    tables = expansions, _for_accelerators(), EXPANSIONS
+    tables = expansions, _for_accelerators(), EXPANSIONS, scattering.EXPANSIONS
     names = dict.fromkeys(name for table in tables for name in table)
     rules = {name: _expanding(*(table[name] for table in tables if name in table)) for name in names}
-    own = {"dot_general": products.dot_general, "scatter": _scatter, "unfilled": _unfilled}
-    return rules | own | {"foreign_call": _foreign_call}
+    own = {"dot_general": products.dot_general, "scatter": scattering.scatter, "unfilled": _unfilled}
+    return rules | own | {"scatter-add": _scatter_add(rules["scatter-add"]), "foreign_call": _foreign_call}
 
 
 def _for_accelerators() -> dict[str, Callable[..., Any]]:
