@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from cotan import random
+from cotan._core.source import with_user_line
 
 __all__ = ["DataLoader", "collate", "get_dataloader"]
 
@@ -20,8 +21,10 @@ def _stacked(name: str, values: Sequence[Any], max_length: int) -> np.ndarray:
     lengths = sorted({x.shape[-1:] for x in arrays})
     if len(lengths) > 1:
         raise ValueError(
-            f"In one batch, {name} has lengths from {lengths[0]} to {lengths[-1]}. "
-            "Pad the examples, lower max_length, or pass a collate_fn."
+            with_user_line(
+                f"In one batch, {name} has lengths from {lengths[0]} to {lengths[-1]}. "
+                "Pad the examples, lower max_length, or pass a collate_fn."
+            )
         )
     return np.concatenate([x.reshape(int(np.prod(x.shape[:-1])), x.shape[-1]) for x in arrays])
 
@@ -32,11 +35,11 @@ def collate(examples: Sequence[Any], max_length: int = 4096) -> Any:
     An example is a dict of fields, a tuple of fields, or one field.
     """
     if max_length < 1:
-        raise ValueError(f"max_length must be at least 1, got {max_length}.")
+        raise ValueError(with_user_line(f"max_length must be at least 1, got {max_length}."))
     first = examples[0]
     if isinstance(first, Mapping):
         if odd := {key for example in examples for key in example.keys() ^ first.keys()}:
-            raise ValueError(f"Only some examples of a batch have the fields {sorted(map(str, odd))}.")
+            raise ValueError(with_user_line(f"Only some examples of a batch have the fields {sorted(map(str, odd))}."))
         return {key: _stacked(f"field {key!r}", [example[key] for example in examples], max_length) for key in first}
     if isinstance(first, tuple):
         return tuple(_stacked(f"field {n}", values, max_length) for n, values in enumerate(zip(*examples, strict=True)))
@@ -62,17 +65,21 @@ class DataLoader:
         if is_columns or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             way_out = "[dict(zip(data, row)) for row in zip(*data.values())]" if is_columns else "list(data)"
             raise TypeError(
-                f"A dataset needs a length, and an example at each integer index. This {type(dataset).__name__} "
-                f"does not have those: pass {way_out}."
+                with_user_line(
+                    f"A dataset needs a length, and an example at each integer index. This {type(dataset).__name__} "
+                    f"does not have those: pass {way_out}."
+                )
             )
         if batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, got {batch_size}.")
+            raise ValueError(with_user_line(f"batch_size must be at least 1, got {batch_size}."))
         self.dataset, self.batch_size, self.collate_fn = dataset, batch_size, collate_fn
         self.shuffle, self.drop_last, self.seed = shuffle, drop_last, seed
         if len(self) == 0:
             raise ValueError(
-                f"A dataset of {len(dataset)} examples fills no batch of {batch_size}. "
-                "Add examples, lower batch_size, or pass drop_last=False."
+                with_user_line(
+                    f"A dataset of {len(dataset)} examples fills no batch of {batch_size}. "
+                    "Add examples, lower batch_size, or pass drop_last=False."
+                )
             )
         self.step = 0
         self._is_resuming = False
@@ -114,7 +121,11 @@ class DataLoader:
         """Make the next loop finish the epoch that `state` was taken in."""
         for name, own in self.state_dict().items():
             if name != "step" and state.get(name) != own:
-                raise ValueError(f"The loader was saved with {name}={state.get(name)}, but this one has {name}={own}.")
+                raise ValueError(
+                    with_user_line(
+                        f"The loader was saved with {name}={state.get(name)}, but this one has {name}={own}."
+                    )
+                )
         self.step, self._is_resuming = int(state["step"]), True
 
 

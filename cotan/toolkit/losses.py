@@ -6,6 +6,7 @@ from typing import Any
 
 from cotan import Array, nn
 from cotan import numpy as jnp
+from cotan._core.source import with_user_line
 from cotan.toolkit._arrays import squared, widened
 
 __all__ = [
@@ -29,7 +30,9 @@ _EPSILON = 1e-8
 def _pair(y: Any, p: Any) -> tuple[Array, Array]:
     y, p = widened(y), widened(p)
     if jnp.broadcast_shapes(y.shape, p.shape) not in (y.shape, p.shape):
-        raise ValueError(f"Shapes {y.shape} and {p.shape} would compare every y with every p. Reshape one of them.")
+        raise ValueError(
+            with_user_line(f"Shapes {y.shape} and {p.shape} would compare every y with every p. Reshape one of them.")
+        )
     return y, p
 
 
@@ -84,8 +87,10 @@ def _label_logits(logits: Array, labels: Any, kept: Array) -> Array:
     labels = jnp.asarray(labels)
     if labels.shape != logits.shape[:-1] or not jnp.issubdtype(labels.dtype, jnp.integer):
         raise ValueError(
-            f"Logits of shape {logits.shape} need integer labels of shape {logits.shape[:-1]}, got {labels.dtype} of "
-            f"shape {labels.shape}. cross_entropy_with_logits takes one-hot or soft targets."
+            with_user_line(
+                f"Logits of shape {logits.shape} need integer labels of shape {logits.shape[:-1]}, got "
+                f"{labels.dtype} of shape {labels.shape}. cross_entropy_with_logits takes one-hot or soft targets."
+            )
         )
     labels = labels.astype(int)
     picked = jnp.take_along_axis(logits, jnp.where(kept, labels, 0)[..., None], -1, mode="clip")[..., 0]
@@ -123,7 +128,9 @@ def cross_entropy_with_logits(logits: Any, targets: Any, z_loss: float = 0.0) ->
     """For each distribution in `targets`, the cross-entropy plus Z, and Z alone, where Z = z_loss * logsumexp²."""
     logits, targets = widened(logits), widened(targets)
     if logits.shape != targets.shape:
-        raise ValueError(f"Logits of shape {logits.shape} need one-hot or soft targets of it, got {targets.shape}.")
+        raise ValueError(
+            with_user_line(f"Logits of shape {logits.shape} need one-hot or soft targets of it, got {targets.shape}.")
+        )
     log_total = nn.logsumexp(logits, -1)
     is_masked = jnp.isneginf(logits) & (targets == 0)
     z = z_loss * log_total**2
@@ -168,7 +175,9 @@ def compute_weighted_cross_entropy(
     if isinstance(factor, str):
         if factor.upper() not in named.__members__:
             raise ValueError(
-                f"Unknown loss_normalizing_factor {factor!r}. Use a number or one of {[*named.__members__]}."
+                with_user_line(
+                    f"Unknown loss_normalizing_factor {factor!r}. Use a number or one of {[*named.__members__]}."
+                )
             )
         factor = named[factor.upper()]
     if factor is named.AVERAGE_PER_SEQUENCE:
@@ -182,7 +191,9 @@ def compute_weighted_cross_entropy(
     losses = log_total - picked + z
     if label_smoothing:
         if not 0 < label_smoothing <= 1 or classes < 2:
-            raise ValueError(f"label_smoothing needs two classes and a value from 0 to 1, got {label_smoothing}.")
+            raise ValueError(
+                with_user_line(f"label_smoothing needs two classes and a value from 0 to 1, got {label_smoothing}.")
+            )
         right, wrong = 1 - label_smoothing, label_smoothing / (classes - 1)
         entropy = -label_smoothing * math.log(wrong) - (right * math.log(right) if right else 0)
         losses = losses - wrong * jnp.sum(logits - picked[..., None], -1) - entropy

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Self, TextIO
 
 import cotan
+from cotan._core.source import with_user_line
 
 __all__ = ["Tracker", "get_capacity_matrix", "get_memory_information", "initialise_tracking", "run"]
 
@@ -60,7 +61,7 @@ class Tracker:
 
     def __init__(self, interval: float, on_sample: Callable[[Matrix], None] | None = None) -> None:
         if not interval > 0:
-            raise ValueError(f"The interval must be a positive number of seconds, got {interval}.")
+            raise ValueError(with_user_line(f"The interval must be a positive number of seconds, got {interval}."))
         self.samples: collections.deque[tuple[float, Matrix]] = collections.deque(maxlen=_HISTORY)
         self.peak: dict[str, int] = {}
         self._on_sample, self._stopped = on_sample, threading.Event()

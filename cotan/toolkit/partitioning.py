@@ -14,6 +14,7 @@ import numpy as np
 import cotan
 from cotan import Array, lax, tree
 from cotan import numpy as jnp
+from cotan._core.source import with_user_line
 from cotan.experimental import mesh_utils
 from cotan.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, get_abstract_mesh
 from cotan.toolkit._arrays import whole
@@ -58,7 +59,9 @@ def match_partition_rules(rules: Iterable[tuple[str, Any]], params: Any) -> Any:
         for pattern, spec in patterns:
             if pattern.search(name):
                 return spec
-        raise ValueError(f"No partition rule matches {name!r}. End the rules with ('.*', P()) to replicate the rest.")
+        raise ValueError(
+            with_user_line(f"No partition rule matches {name!r}. End the rules with ('.*', P()) to replicate the rest.")
+        )
 
     return named_tree_map(spec_of, params)
 
@@ -69,8 +72,10 @@ def _mesh_shape(sizes: Sequence[int], names: Sequence[str], devices: int) -> tup
     is_well_formed = len(sizes) == len(names) and list(sizes).count(-1) <= 1 and min(shape, default=1) >= 1
     if not is_well_formed or math.prod(shape) != devices:
         raise ValueError(
-            f"Axes {tuple(names)} of sizes {tuple(sizes)} do not make a mesh of the {devices} devices. "
-            "Give each axis a size; one of them may be -1, for the rest."
+            with_user_line(
+                f"Axes {tuple(names)} of sizes {tuple(sizes)} do not make a mesh of the {devices} devices. "
+                "Give each axis a size; one of them may be -1, for the rest."
+            )
         )
     return shape
 
@@ -96,7 +101,9 @@ def get_jax_mesh(axis_dims: str, names: Sequence[str]) -> Mesh:
     parsed = [field.groups("") for field in fields if field]
     given = [name for name, _ in parsed] if ":" in axis_dims else list(names)
     if len(parsed) != len(fields) or sorted(given) != sorted(names):
-        raise ValueError(f"{axis_dims!r} must give a size to each of {tuple(names)}, as in '2,-1' or 'dp:2,tp:-1'.")
+        raise ValueError(
+            with_user_line(f"{axis_dims!r} must give a size to each of {tuple(names)}, as in '2,-1' or 'dp:2,tp:-1'.")
+        )
     devices = cotan.devices()
     shape = _mesh_shape([int(size) for _, size in parsed], given, len(devices))
     grid = np.reshape(np.array(devices), shape) if axis_dims.startswith("!") else mesh_utils.create_device_mesh(shape)
@@ -136,7 +143,9 @@ def _cast(x: Any, dtype: Any) -> Any:
 def _shard(spec: Any, dtype: Any, mesh: Mesh | None, x: Any) -> Array:
     if not isinstance(spec, Sharding):
         if (mesh := _mesh_in_force() if mesh is None else mesh) is None:
-            raise RuntimeError(f"There is no mesh to put {spec} on. Pass mesh=, or call this inside `with mesh:`.")
+            raise RuntimeError(
+                with_user_line(f"There is no mesh to put {spec} on. Pass mesh=, or call this inside `with mesh:`.")
+            )
         spec = NamedSharding(mesh, spec)
     if isinstance(x, Array):
         return cotan.device_put(_cast(x, dtype), spec)
@@ -168,7 +177,9 @@ def make_shard_and_gather_fns(specs: Any, dtype_specs: Any = None, mesh: Mesh | 
 def standard_logical_axis_rules(act: int = 1, param: int = 1, additional_rules: AxisRules = ()) -> AxisRules:
     """A transformer's rules for a `("data", "model")` mesh, splitting activations and parameters along 1 or 2 axes."""
     if act not in (1, 2) or param not in (1, 2):
-        raise ValueError(f"Activations and parameters are split along 1 or 2 axes, got act={act} and param={param}.")
+        raise ValueError(
+            with_user_line(f"Activations and parameters are split along 1 or 2 axes, got act={act} and param={param}.")
+        )
     embed = ["model"] * (act == 2) + ["data"] * (param == 2)
     return (
         ("batch", "data"),
@@ -182,7 +193,9 @@ def logical_to_mesh_axes(logical_axes: Sequence[str | None], rules: AxisRules) -
     """The spec of an array with these axes. Earlier rules win, a mesh axis serves once, and the rest are replicated."""
     names = [name for name in logical_axes if name is not None]
     if len(set(names)) != len(names):
-        raise ValueError(f"The logical axes {tuple(logical_axes)} repeat a name. Give each axis its own.")
+        raise ValueError(
+            with_user_line(f"The logical axes {tuple(logical_axes)} repeat a name. Give each axis its own.")
+        )
     chosen: dict[str | None, Any] = {}
     for name, axes in rules:
         if name in names and name not in chosen and set(_axis_names(axes)).isdisjoint(_axis_names([*chosen.values()])):
@@ -250,7 +263,9 @@ class PjitPartitioner:
         batch_size = len(rows) if batch_size is None else batch_size
         if batch_size < 1 or batch_size % len(rows):
             raise ValueError(
-                f"The batch size must be a multiple of the mesh's {len(rows)} data shards, got {batch_size}."
+                with_user_line(
+                    f"The batch size must be a multiple of the mesh's {len(rows)} data shards, got {batch_size}."
+                )
             )
         groups, own = list(dict.fromkeys(rows)), cotan.process_index()
         shard = next(number for number, group in enumerate(groups) if own in group)

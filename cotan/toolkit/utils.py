@@ -8,6 +8,7 @@ import numpy as np
 
 from cotan import Array, random, tree, tree_util
 from cotan import numpy as jnp
+from cotan._core.source import with_user_line
 from cotan.toolkit._arrays import squared, widened
 
 __all__ = [
@@ -41,7 +42,7 @@ def flatten_tree(pytree: Any, is_leaf: IsLeaf = None, sep: str | None = "/") -> 
     for path, leaf in tree.leaves_with_path(pytree, is_leaf=is_leaf):
         name = _name(path, sep)
         if name in flat:
-            raise ValueError(f"Two leaves are both named {name!r}. Rename one of their keys.")
+            raise ValueError(with_user_line(f"Two leaves are both named {name!r}. Rename one of their keys."))
         flat[name] = leaf
     return flat
 
@@ -55,7 +56,7 @@ def average_metrics(metrics: Iterable[Any]) -> Any:
     """The mean of each leaf over several trees of one structure, and over the leaf's own elements."""
     trees = list(metrics)
     if not trees:
-        raise ValueError("average_metrics needs at least one tree of metrics.")
+        raise ValueError(with_user_line("average_metrics needs at least one tree of metrics."))
     return tree.map(lambda *values: jnp.mean(jnp.stack(values)), *trees)
 
 

@@ -7,13 +7,16 @@ from typing import Any
 
 import cotan
 from cotan._core.files import FileName, replacing
+from cotan._core.source import with_user_line
 from cotan.toolkit.checkpoints._loading import load
 from cotan.toolkit.checkpoints._saving import save
 
 
 def _field(state: Any, name: str) -> Any:
     if not (name in state if isinstance(state, Mapping) else hasattr(state, name)):
-        raise ValueError(f"The state needs a field or key {name!r}, and this {type(state).__name__} has none.")
+        raise ValueError(
+            with_user_line(f"The state needs a field or key {name!r}, and this {type(state).__name__} has none.")
+        )
     return state[name] if isinstance(state, Mapping) else getattr(state, name)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import cotan
 from cotan import Array, random
 from cotan._core.files import FileName, replacing
+from cotan._core.source import with_user_line
 from cotan.experimental import multihost_utils
 from cotan.toolkit._arrays import cast_dtype, whole
 from cotan.toolkit.checkpoints import _msgpack, _safetensors
@@ -53,11 +54,13 @@ def save(
     "safetensors", which can also hold `metadata`, or "msgpack". Every process of a job must call this.
     """
     if format not in ("safetensors", "msgpack"):
-        raise ValueError(f"format must be 'safetensors' or 'msgpack', got {format!r}.")
+        raise ValueError(with_user_line(f"format must be 'safetensors' or 'msgpack', got {format!r}."))
     metadata = metadata or {}
     is_text = all(isinstance(x, str) for entry in metadata.items() for x in entry)
     if metadata and (format == "msgpack" or "cotan" in metadata or not is_text):
-        raise ValueError("metadata maps strings other than 'cotan' to strings, and needs format='safetensors'.")
+        raise ValueError(
+            with_user_line("metadata maps strings other than 'cotan' to strings, and needs format='safetensors'.")
+        )
     float_dtype = checked_float_dtype(float_dtype)
     leaves = flatten_tree(tree, is_none, sep=None)
     arrays = {key: x for key, x in leaves.items() if _is_array(x)}
@@ -65,7 +68,9 @@ def save(
     for key, x in values.items():
         if not isinstance(x, (type(None), int, float, complex, str)):
             raise TypeError(
-                f"Leaf {shown(key)} is a {type(x).__name__}. Only arrays, numbers, strings and None are saved."
+                with_user_line(
+                    f"Leaf {shown(key)} is a {type(x).__name__}. Only arrays, numbers, strings and None are saved."
+                )
             )
     gathers = leaf_functions("gather_fns", gather_fns, list(arrays))
 
@@ -74,7 +79,9 @@ def save(
         try:
             return array, cast_dtype(number_dtype(array.dtype.name), float_dtype)
         except CheckpointError:
-            raise TypeError(f"Leaf {shown(key)} has dtype {array.dtype}. Only arrays of numbers are saved.") from None
+            raise TypeError(
+                with_user_line(f"Leaf {shown(key)} has dtype {array.dtype}. Only arrays of numbers are saved.")
+            ) from None
 
     def width(key: LeafPath) -> int:
         return 4 if is_key(arrays[key]) else cast_dtype(arrays[key].dtype, float_dtype).itemsize
@@ -112,6 +119,6 @@ def export_torch(
 
     names = {key: ".".join((*key[:-1], *((rename or {}).get(last, last) for last in key[-1:]))) for key in leaves}
     if len(set(names.values())) != len(names):
-        raise ValueError(f"Two leaves would have one name in the file, with rename={rename}.")
+        raise ValueError(with_user_line(f"Two leaves would have one name in the file, with rename={rename}."))
     converters = {names[key]: functools.partial(convert, key) for key in leaves}
     save(path, {names[key]: x for key, x in leaves.items()}, converters, float_dtype, metadata={"format": "pt"})

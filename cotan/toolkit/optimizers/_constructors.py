@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from cotan._core.source import with_user_line
 from cotan.toolkit.optimizers._rules import GradientTransformation, accumulate
 from cotan.toolkit.optimizers._schedules import Schedule, cosine_schedule, linear_schedule, with_warmup
 
@@ -19,7 +20,9 @@ def constructors(rule: Callable[..., GradientTransformation]) -> list[Callable[.
         every = options.pop("gradient_accumulation_steps", 1)
         if unknown := sorted(options.keys() - defaults.keys()):
             own = ", ".join(list(inspect.signature(caller).parameters)[:-1])
-            raise TypeError(f"{caller.__name__} has no option {unknown[0]!r}. It takes {own}, {listed}.")
+            raise TypeError(
+                with_user_line(f"{caller.__name__} has no option {unknown[0]!r}. It takes {own}, {listed}.")
+            )
         return accumulate(rule(schedule, **options), every), schedule
 
     def linear(steps: int, learning_rate_start: float = 5e-5, learning_rate_end: float = 1e-5, **options: Any) -> Pair:

@@ -9,6 +9,7 @@ import numpy as np
 
 from cotan import Array, tree
 from cotan import numpy as jnp
+from cotan._core.source import with_user_line
 from cotan.toolkit._arrays import squared, widened
 from cotan.toolkit.utils import named_tree_map
 
@@ -60,7 +61,7 @@ def _average(old: Array, new: Array, decay: Any) -> Array:
 def accumulate(inner: GradientTransformation, steps: int) -> GradientTransformation:
     """`inner` applied to the mean of every `steps` gradients. The calls in between give updates of zero."""
     if steps < 1:
-        raise ValueError(f"gradient_accumulation_steps must be at least 1, got {steps}.")
+        raise ValueError(with_user_line(f"gradient_accumulation_steps must be at least 1, got {steps}."))
     if steps == 1:
         return inner
 
@@ -97,7 +98,7 @@ def _optimizer(
 
     def update(grads: Any, state: OptimizerState, params: Any = None, **extra: Any) -> tuple[Any, OptimizerState]:
         if params is None and (needs_params or weight_decay):
-            raise ValueError("This optimiser reads the parameters. Call update(grads, state, params).")
+            raise ValueError(with_user_line("This optimiser reads the parameters. Call update(grads, state, params)."))
         leaves, structure = tree.flatten(grads)
         params = grads if params is None else params
         decayed = tree.broadcast(True if mask is None else mask(params) if callable(mask) else mask, params)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cotan import numpy as jnp
+from cotan._core.source import with_user_line
 from cotan.toolkit.quant._tensors import IntNumerics, NoNumerics, Tensor
 
 
@@ -24,7 +25,7 @@ class LocalQ:
 
     def __post_init__(self) -> None:
         if self.shard_count < 1:
-            raise ValueError(f"LocalQ needs at least one slice, got {self.shard_count}.")
+            raise ValueError(with_user_line(f"LocalQ needs at least one slice, got {self.shard_count}."))
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,10 @@ class DotGeneralRaw:
             return
         if jnp.dtype(wanted) != jnp.int32 or not (self.lhs.numerics.is_int8 and self.rhs.numerics.is_int8):
             raise ValueError(
-                f"A {jnp.dtype(wanted)} accumulator would lose part of this product. The only integer one is int32, "
-                "for two operands of 2 to 8 bits that preserve zero. Leave dg_accumulator_dtype as None."
+                with_user_line(
+                    f"A {jnp.dtype(wanted)} accumulator would lose part of this product. The only integer one is "
+                    "int32, for two operands of 2 to 8 bits that preserve zero. Leave dg_accumulator_dtype as None."
+                )
             )
 
 
@@ -57,9 +60,11 @@ class DotGeneral:
 
     def __post_init__(self) -> None:
         if self.fwd.local_aqt is not None:
-            raise ValueError("LocalQ applies only to the backward products. Put it in dlhs or drhs.")
+            raise ValueError(with_user_line("LocalQ applies only to the backward products. Put it in dlhs or drhs."))
         if any(cfg.use_fwd_quant for cfg in (self.fwd.lhs, self.fwd.rhs, self.dlhs.lhs, self.drhs.lhs)):
-            raise ValueError("use_fwd_quant applies only to dlhs.rhs and drhs.rhs, which the forward pass has seen.")
+            raise ValueError(
+                with_user_line("use_fwd_quant applies only to dlhs.rhs and drhs.rhs, which the forward pass has seen.")
+            )
 
 
 def _tensor(bits: int | None, noisy: bool = False, use_fwd_quant: bool = False) -> Tensor:

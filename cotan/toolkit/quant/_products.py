@@ -10,6 +10,7 @@ import numpy as np
 import cotan
 from cotan import Array, lax
 from cotan import numpy as jnp
+from cotan._core.source import with_user_line
 from cotan.toolkit.quant._config import DotGeneral, DotGeneralRaw
 from cotan.toolkit.quant._tensors import NO_CONTEXT, Context, IntNumerics, QTensor, Tensor, quantize_with_mask
 
@@ -41,8 +42,10 @@ def _scale_of_result(scale: Array, numbers: _Numbers, side: int, ndim: int) -> A
     batch, free = numbers.batch[side], numbers.free(side, scale.ndim)
     if any(scale.shape[axis] != 1 for axis in numbers.summed[side]):
         raise ValueError(
-            f"The product sums over axes {numbers.summed[side]} of a QTensor whose scale, of shape {scale.shape}, "
-            "varies along them. Give those axes to quantize."
+            with_user_line(
+                f"The product sums over axes {numbers.summed[side]} of a QTensor whose scale, of shape {scale.shape}, "
+                "varies along them. Give those axes to quantize."
+            )
         )
     own, others = [scale.shape[axis] for axis in free], [1] * (ndim - len(batch) - len(free))
     shape = [scale.shape[axis] for axis in batch] + (others + own if side else own + others)
@@ -86,7 +89,9 @@ def _sliced(lhs: Array, rhs: Operand, numbers: _Numbers, count: int) -> tuple[Ar
     cuts = [axes[0] for axes in numbers.summed]
     if lhs.shape[cuts[0]] % count:
         raise ValueError(
-            f"LocalQ({count}) cannot cut a contracted axis of size {lhs.shape[cuts[0]]} into equal slices."
+            with_user_line(
+                f"LocalQ({count}) cannot cut a contracted axis of size {lhs.shape[cuts[0]]} into equal slices."
+            )
         )
 
     def cut(x: Array, axis: int) -> Array:
@@ -157,7 +162,9 @@ def make_dot_general(cfg: DotGeneral | None) -> Callable[..., Array]:
     An operand may be a `QTensor`, which is used as it is and gets no gradient.
     """
     if cfg is not None and not isinstance(cfg, DotGeneral):
-        raise TypeError(f"make_dot_general takes a DotGeneral, such as config_v4(), or None; got {cfg!r}.")
+        raise TypeError(
+            with_user_line(f"make_dot_general takes a DotGeneral, such as config_v4(), or None; got {cfg!r}.")
+        )
 
     def dot_general(
         lhs: Any,
@@ -188,7 +195,9 @@ def q_matmul_int8(a: Any, w: Any) -> Array:
     """`a @ w` for a matrix `w`, in int8. Each row of `a` and each column of `w` has its largest magnitude at 127."""
     if np.ndim(a) < 1 or np.ndim(_values(w)) != 2:
         raise ValueError(
-            f"q_matmul_int8 takes shapes (..., k) and (k, n), got {np.shape(a)} and {np.shape(_values(w))}."
+            with_user_line(
+                f"q_matmul_int8 takes shapes (..., k) and (k, n), got {np.shape(a)} and {np.shape(_values(w))}."
+            )
         )
     int8 = Tensor(IntNumerics(8, preserve_max_val=True))
     return make_dot_general(DotGeneral(DotGeneralRaw(int8, int8)))(a, w, (((np.ndim(a) - 1,), (0,)), ((), ())))

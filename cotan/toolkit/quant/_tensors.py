@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from cotan import Array, lax, random
 from cotan import numpy as jnp
+from cotan._core.source import with_user_line
 from cotan.toolkit._arrays import widened
 
 MAX_BITS = 22  # float32 holds the halves between larger integers too coarsely to round them
@@ -75,11 +76,17 @@ class IntNumerics(QNumerics):
 
     def __post_init__(self) -> None:
         if self.bits not in range(1, MAX_BITS + 1):
-            raise ValueError(f"bits must be from 1 to {MAX_BITS}, got {self.bits!r}. NoNumerics() keeps floats.")
+            raise ValueError(
+                with_user_line(f"bits must be from 1 to {MAX_BITS}, got {self.bits!r}. NoNumerics() keeps floats.")
+            )
         if self.preserve_zero is None:
             object.__setattr__(self, "preserve_zero", self.bits > 1)
         if self.preserve_zero and self.bits == 1:
-            raise ValueError("One bit with preserve_zero could hold only zero. Use more bits, or preserve_zero=False.")
+            raise ValueError(
+                with_user_line(
+                    "One bit with preserve_zero could hold only zero. Use more bits, or preserve_zero=False."
+                )
+            )
 
     @property
     def largest(self) -> float:
@@ -96,7 +103,9 @@ class IntNumerics(QNumerics):
     def round(self, scaled: Array, context: Context) -> Array:
         if self.stochastic_rounding:
             if context.key is None:
-                raise ValueError("Stochastic rounding needs a key. Pass context=Context(key=cotan.random.key(seed)).")
+                raise ValueError(
+                    with_user_line("Stochastic rounding needs a key. Pass context=Context(key=cotan.random.key(seed)).")
+                )
             scaled = scaled + random.uniform(context.key, scaled.shape, scaled.dtype, -0.5, 0.5)
         clipped = jnp.clip(scaled, -self.largest, self.largest)
         return jnp.round(clipped) if self.preserve_zero else jnp.floor(clipped) + 0.5
@@ -125,7 +134,7 @@ class ConstantCalibration:
 
     def __post_init__(self) -> None:
         if not 0 < self.bound < math.inf:
-            raise ValueError(f"The bound must be positive and finite, got {self.bound!r}.")
+            raise ValueError(with_user_line(f"The bound must be positive and finite, got {self.bound!r}."))
 
     def get_bound(self, x: Array, axes: Sequence[int]) -> Array:
         """The bound, with as many axes as `x`."""
@@ -166,7 +175,9 @@ def quantize_with_mask(x: Any, axes: Sequence[int], cfg: Tensor, context: Contex
     """The quantised array, and where its gradient passes."""
     x = lax.stop_gradient(jnp.asarray(x))
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"Only real floats can be quantised, got {x.dtype}. Convert the operand with astype.")
+        raise TypeError(
+            with_user_line(f"Only real floats can be quantised, got {x.dtype}. Convert the operand with astype.")
+        )
     x = widened(x)
     if not cfg.is_quantized:
         return QTensor(x, jnp.ones((1,) * x.ndim, x.dtype)), None

@@ -10,6 +10,7 @@ from flax import linen
 import cotan
 from cotan import Array, lax
 from cotan import numpy as jnp
+from cotan._core.source import with_user_line
 from cotan.toolkit.quant._config import DotGeneral, DotGeneralRaw, QuantMode, config_v4
 from cotan.toolkit.quant._products import make_dot_general
 from cotan.toolkit.quant._tensors import Context, QTensor, Tensor, quantize
@@ -27,8 +28,10 @@ class _Quantized(linen.Module):
             self.put_variable("aqt", name, quantize(x, axes, cfg, context)._asdict())
         elif not self.has_variable("aqt", name):
             raise ValueError(
-                f"QuantMode.SERVE found no aqt/{'/'.join((*self.path, name))}. Apply the model once in "
-                "QuantMode.CONVERT with mutable=['aqt'], and pass that collection with the parameters."
+                with_user_line(
+                    f"QuantMode.SERVE found no aqt/{'/'.join((*self.path, name))}. Apply the model once in "
+                    "QuantMode.CONVERT with mutable=['aqt'], and pass that collection with the parameters."
+                )
             )
         return QTensor(**self.get_variable("aqt", name))
 
@@ -36,8 +39,10 @@ class _Quantized(linen.Module):
         """`dot_general`. With `swapped`, the operand on the left is the one that the layer's options call `rhs`."""
         if jax.Array is not Array:
             raise RuntimeError(
-                "Flax is running on JAX, and these layers need it on Cotan. Run `python -m cotan.compat script.py`, "
-                "or call cotan.compat.install() before anything imports JAX."
+                with_user_line(
+                    "Flax is running on JAX, and these layers need it on Cotan. "
+                    "Run `python -m cotan.compat script.py`, or call cotan.compat.install() before JAX is imported."
+                )
             )
         cfg = self.cfg
         key: Any = self.make_rng(self.prng_name) if self.prng_name and self.has_rng(self.prng_name) else None
