@@ -16,8 +16,11 @@ test-all: .venv/installed-test bytecode
 test-model: .venv/installed-transformers bytecode
 	$(BIN)/python -m pytest -q -s tests/toolkit/real_model.py
 
-test-gpu: .venv/installed-test .venv/installed-cuda bytecode
-	COTAN_TEST_GPU=1 $(BIN)/python -m pytest -q -m "" tests/cuda
+# With OFFLINE=1, the two targets for a GPU install nothing, and use the packages that $(PYTHON) has.
+GPU_PYTHON := $(if $(OFFLINE),PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON),$(BIN)/python)
+
+test-gpu: $(if $(OFFLINE),,.venv/installed-test .venv/installed-cuda bytecode)
+	COTAN_TEST_GPU=1 $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 8 -m "" tests/cuda $(ARGS)
 
 # Our calls of NVIDIA's libraries against their headers. It needs a C++ compiler, but no GPU.
 check-cuda: .venv/installed-check-cuda
@@ -34,8 +37,8 @@ docs: .venv/installed-docs
 
 bench bench-more bench-generation ecosystem: export JAX_PLATFORMS = cpu
 
-bench-gpu: .venv/installed-$(if $(findstring --simulated,$(ARGS)),test,bench-gpu) bytecode
-	$(BIN)/python bench/gpu.py $(ARGS)
+bench-gpu: $(if $(OFFLINE),,.venv/installed-$(if $(findstring --simulated,$(ARGS)),test,bench-gpu) bytecode)
+	$(GPU_PYTHON) bench/gpu.py $(ARGS)
 
 bench: .venv/installed-test bytecode
 	$(BIN)/python bench/compare.py $(ARGS)

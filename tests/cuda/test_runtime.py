@@ -342,7 +342,7 @@ def test_jax_s_memory_settings(monkeypatch, settings, limit, held):
     ],
 )
 def test_an_unusable_gpu_is_an_error_and_nothing_runs_on_the_cpu(hardware, message):
-    with simulated_gpu.machine(**hardware), jax._core.devices.platforms("cuda"):
+    with simulated_gpu.computer(**hardware), jax._core.devices.platforms("cuda"):
         for _ in range(2):
             with pytest.raises(RuntimeError, match=f"(?s){message}.*JAX_PLATFORMS=cpu"):
                 jnp.ones(3)

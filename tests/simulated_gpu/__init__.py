@@ -19,7 +19,7 @@ only_simulated = pytest.mark.skipif(IS_REAL, reason="it needs the simulator, or 
 
 
 @contextlib.contextmanager
-def machine(**hardware):
+def computer(**hardware):
     """A simulated machine that Cotan has not yet looked at. Any misuse of its driver or libraries fails the test."""
     pytest.importorskip("cuda.bindings")
     from cotan._backends.cuda.libraries import binding
@@ -54,7 +54,7 @@ def gpus(count=1, **hardware):
     """
     if IS_REAL:
         cotan.devices("gpu")  # or else a machine without one would pass the tests on its CPU
-    with contextlib.nullcontext() if IS_REAL else machine(count=count, **hardware), devices.platforms("cuda,cpu"):
+    with contextlib.nullcontext() if IS_REAL else computer(count=count, **hardware), devices.platforms("cuda,cpu"):
         if cotan.device_count("gpu") < count:
             pytest.skip(f"it needs {count} GPUs")
         yield cotan.devices()[:count]
