@@ -319,4 +319,7 @@ def result_type(*args: Any, return_weak_type_flag: bool = False) -> Any:
 
 def scalar_type_of(x: Any) -> type:
     """The Python scalar type that matches a value's dtype."""
-    return {"b": bool, "i": int, "u": int, "f": float, "c": complex}[kind(dtype_and_weak(x)[0])]
+    dtype = dtype_and_weak(x)[0]
+    if kind(dtype) not in "biufc":
+        raise TypeError(f"No Python scalar type matches dtype {dtype}.")
+    return {"b": bool, "i": int, "u": int, "f": float, "c": complex}[kind(dtype)]

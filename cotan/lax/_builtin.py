@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cotan._core.array import typeof
+from cotan._core.avals import ShapedArray
 from cotan._core.primitive import Primitive, no_effects
 from cotan._core.staging import trace_closed
 from cotan.interpreters import ad, batching, mlir
@@ -20,17 +21,20 @@ class Builtin(Primitive):
     - `effects(*avals)`: the set of effects, if there can be any.
     - `reference(*numpy_arrays)`: the result, computed with NumPy. It may be a view, but no input may be changed.
     - `evaluate(*arrays)`: in place of `reference`, the result computed from concrete Cotan arrays.
-    - `jvp(primals, tangents)`, or `linear = True` if the primitive is linear in all its inputs together.
+    - `jvp(primals, tangents)`. Or set `linear = True` if the primitive is linear in all its inputs together, or
+      `differentiable = False` if its derivative is zero.
     - `transpose(cotangent, *args)`.
     - `batch(args, dims)`, called when something is batched, or `batch_axis(axis_data, args, dims)`, always called.
     - `partial_eval(trace, *args)` and `dce(used_outputs, eqn)`, for a primitive that holds a jaxpr.
     - `expand(*args)`: the same computation in simpler primitives. The compiler uses it for every primitive that it
-      does not know, and it stands in for a missing `abstract`, `reference`, `jvp` or `batch`.
+      does not know, and it stands in for a missing `abstract`, `reference`, `jvp`, `transpose` or `batch`.
     - `expand_complex(*args)`: what the compiler uses when an input or output is complex.
     """
 
     cache_types = True
     linear = False
+    differentiable = True
+
     # Whether each output element depends only on the inputs at its own position. `expand` is then traced once, on
     # scalars, and inlined in kernels, so it must bind nothing but elementwise primitives.
     elementwise = False
@@ -52,11 +56,11 @@ class Builtin(Primitive):
         expands = self.expand is not None
         if self.reference is None:
             self.impl = self.evaluate or self.expand  # type: ignore[method-assign]
-        jvp = self.jvp or (self._linear_jvp if self.linear else self._expanded_jvp if expands else None)
+        transpose = self.transpose or (self._expanded_transpose if expands and self.linear else None)
         batch = self.batch or (self._expanded_batch if expands and self.batch_axis is None else None)
         rules: list[tuple[Any, Any]] = [
-            (ad.primitive_jvps, jvp),
-            (ad.primitive_transposes, self.transpose),
+            (ad.primitive_jvps, self.jvp or self._default_jvp()),
+            (ad.primitive_transposes, transpose),
             (batching.primitive_batchers, batch),
             (batching.fancy_primitive_batchers, self.batch_axis),
             (pe.custom_partial_eval_rules, self.partial_eval),
@@ -74,6 +78,20 @@ class Builtin(Primitive):
         effects = no_effects if self.effects is None else frozenset(self.effects(*avals, **params))
         return self.abstract(*avals, **params), effects
 
+    def check_kind(self, aval: ShapedArray, kinds: str) -> None:
+        """For `abstract`: refuse an operand unless `kinds` has the letter for its dtype."""
+        if aval.kind not in kinds:
+            raise TypeError(f"{self.name} does not accept dtype {aval.dtype}. Convert the operand with `.astype`.")
+
+    def check_dtypes(self, avals: Sequence[ShapedArray]) -> None:
+        """For `abstract`: refuse operands whose dtypes differ."""
+        if any(aval.dtype != avals[0].dtype for aval in avals):
+            raise TypeError(
+                f"lax.{self.name} requires arguments to have the same dtypes, "
+                f"got {', '.join(dict.fromkeys(str(aval.dtype) for aval in avals))}. "
+                "Convert them, or use the function from cotan.numpy, which promotes."
+            )
+
     def _flat_expansion(self, params: dict[str, Any]) -> Callable[..., Sequence[Any]]:
         expand = functools.partial(self.expand, **params)
         return expand if self.multiple_results else lambda *args: [expand(*args)]
@@ -81,12 +99,27 @@ class Builtin(Primitive):
     def _unflat(self, outputs: Sequence[Any]) -> Any:
         return outputs if self.multiple_results else outputs[0]
 
+    def _default_jvp(self) -> Callable[..., Any] | None:
+        if not self.differentiable:
+            return self._zero_jvp
+        if self.linear:
+            return self._linear_jvp
+        return None if self.expand is None else self._expanded_jvp
+
+    def _zero_jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        out = self.bind(*primals, **params)
+        return out, [*map(ad.Zero.from_primal_value, out)] if self.multiple_results else ad.Zero.from_primal_value(out)
+
     def _linear_jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
         return self.bind(*primals, **params), self.bind(*map(ad.instantiate_zeros, tangents), **params)
 
     def _expanded_jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
         outputs, tangents_out = ad.jvp_flat(self._flat_expansion(params), primals, tangents)
         return self._unflat(outputs), self._unflat(tangents_out)
+
+    def _expanded_transpose(self, cotangent: Any, *args: Any, **params: Any) -> list[Any]:
+        cotangents = cotangent if self.multiple_results else [cotangent]
+        return ad.transpose_function(self._flat_expansion(params), args, cotangents)
 
     def _expanded_batch(self, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[Any, Any]:
         axis_data = batching.AxisData(None, batching.batch_size(args, dims))

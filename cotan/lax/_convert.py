@@ -85,7 +85,9 @@ class ConvertElementType(Elementwise):
         return out, self.bind(*tangents, **params)
 
     def transpose(self, cotangent: Any, x: ad.UndefinedPrimal, **params: Any) -> list[Any]:
-        if type(cotangent) is ad.Zero or x.aval.kind not in "fc" or typeof(cotangent).kind == "0":
+        if type(cotangent) is ad.Zero or typeof(cotangent).kind == "0":
+            return [None]
+        if x.aval.kind not in "fc" and typeof(cotangent).kind in "fc":  # An integer has no gradient.
             return [None]
         return [convert(cotangent, x.aval.dtype, x.aval.weak_type)]
 
@@ -166,6 +168,8 @@ class BitcastConvertType(Builtin):
     for unequal widths.
     """
 
+    differentiable = False
+
     def abstract(self, x: ShapedArray, *, new_dtype: DType) -> ShapedArray:
         if _storage(x.dtype) == _storage(new_dtype):
             return x.update(dtype=new_dtype, weak_type=False)
@@ -196,10 +200,6 @@ class BitcastConvertType(Builtin):
         elif old > new:
             words = (words[..., None] >> shifts) & np.uint64((1 << new) - 1)
         return np.asarray(words).astype(f"u{new_dtype.itemsize}").view(new_dtype)
-
-    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-        out = self.bind(*primals, **params)
-        return out, ad.Zero.from_primal_value(out)
 
     def batch(self, args: Sequence[Any], dims: Sequence[int], *, new_dtype: DType) -> tuple[Any, int]:
         (x,), (dim,) = args, dims

@@ -175,10 +175,7 @@ class Convolution(Bilinear):
     """Slide a kernel over an input, without flipping it. Both may be dilated, and split into groups."""
 
     def abstract(self, lhs: ShapedArray, rhs: ShapedArray, **params: Any) -> ShapedArray:
-        if lhs.dtype != rhs.dtype:
-            raise TypeError(
-                f"lax.{self.name} requires arguments to have the same dtypes, got {lhs.dtype}, {rhs.dtype}."
-            )
+        self.check_dtypes((lhs, rhs))
         numbers = params["dimension_numbers"]
         if not 2 <= lhs.ndim == rhs.ndim or any(sorted(spec) != list(range(lhs.ndim)) for spec in numbers):
             raise ValueError(f"{self.name}: {numbers} does not fit operands of shapes {lhs.shape} and {rhs.shape}.")

@@ -56,8 +56,7 @@ class Cumulative(Builtin):
         return {"f": dtypes.float64, "c": dtypes.complex128}.get(dtypes.kind(dtype), dtype)
 
     def abstract(self, x: ShapedArray, *, axis: int, reverse: bool) -> ShapedArray:
-        if x.kind not in self.kinds:
-            raise TypeError(f"{self.name} does not accept dtype {x.dtype}.")
+        self.check_kind(x, self.kinds)
         if not 0 <= axis < x.ndim:
             raise ValueError(f"{self.name}: axis {axis} is not in range({x.ndim}) for an array of shape {x.shape}.")
         return x

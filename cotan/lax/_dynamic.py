@@ -117,10 +117,7 @@ class DynamicUpdateSlice(Indexing):
     """The operand with `update` written at `starts`."""
 
     def abstract(self, operand: ShapedArray, update: ShapedArray, *starts: ShapedArray) -> ShapedArray:
-        if operand.dtype != update.dtype:
-            raise TypeError(
-                f"lax.{self.name} requires arguments to have the same dtypes, got {operand.dtype}, {update.dtype}."
-            )
+        self.check_dtypes((operand, update))
         vma = _check(self.name, operand, update.shape, starts) | update.vma
         return operand.update(weak_type=False, vma=vma)
 

@@ -122,14 +122,6 @@ class Elementwise(Builtin):
                 name = "float0" if hint else aval.dtype
                 raise TypeError(f"{self.name} does not accept dtype {name}{place}. It accepts: {accepted}.{hint}")
 
-    def check_dtypes(self, avals: Sequence[ShapedArray]) -> None:
-        if any(aval.dtype != avals[0].dtype for aval in avals):
-            raise TypeError(
-                f"lax.{self.name} requires arguments to have the same dtypes, "
-                f"got {', '.join(str(aval.dtype) for aval in avals)}. "
-                "Convert them, or use the function from cotan.numpy, which promotes."
-            )
-
     def result_aval(self, avals: Sequence[ShapedArray], dtype: DType, weak_type: bool) -> ShapedArray:
         shape = broadcast_shape(self.name, avals)
         sharding, vma = None, avals[0].vma

@@ -86,8 +86,7 @@ class Reduction(Builtin):
         self.ufunc, self.kinds = ufunc, kinds
 
     def abstract(self, x: ShapedArray, *, axes: Axes, **params: Any) -> ShapedArray:
-        if x.kind not in self.kinds:
-            raise TypeError(f"{self.name} does not accept dtype {x.dtype}. Convert the operand with `.astype`.")
+        self.check_kind(x, self.kinds)
         check_axes(self.name, axes, x.ndim)
         return x.update(shape=without(x.shape, axes))
 
@@ -168,6 +167,7 @@ class ReduceExtreme(Reduction):
 class ArgExtreme(Builtin):
     """The index of the first largest or smallest element, or of the first NaN."""
 
+    differentiable = False
     batch = Reduction.batch
 
     def __init__(self, name: str, extreme: Reduction) -> None:
@@ -197,10 +197,6 @@ class ArgExtreme(Builtin):
         return lax._convert.convert(
             reduce_min(lax.select(found, positions, filled(aval.shape, size, counter)), axes), index_dtype
         )
-
-    def jvp(self, primals: Any, tangents: Any, **params: Any) -> Any:
-        out = self.bind(*primals, **params)
-        return out, ad.Zero.from_primal_value(out)
 
 
 class Reduce(Builtin):
@@ -323,6 +319,8 @@ def reduce(
     (arrays, tree), (initial, initial_tree) = tree_flatten(operands), tree_flatten(init_values)
     if tree != initial_tree:
         raise ValueError(with_user_line(f"reduce needs init_values structured as {tree}, got {initial_tree}."))
+    if not arrays:
+        raise ValueError(with_user_line("reduce needs at least one array among its operands."))
     avals, starts, axes = [typeof(x) for x in arrays], [typeof(x) for x in initial], int_tuple(dimensions)
     if any(aval.shape != avals[0].shape for aval in avals) or any(start.shape for start in starts):
         raise ValueError(

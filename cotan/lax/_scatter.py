@@ -97,12 +97,8 @@ class ScatterBase(_addressing.Indexing):
     def abstract(
         self, operand: ShapedArray, indices: ShapedArray, updates: ShapedArray, *, dimension_numbers: Any, **params: Any
     ) -> ShapedArray:
-        if operand.dtype != updates.dtype:
-            raise TypeError(
-                f"lax.{self.name} requires arguments to have the same dtypes, got {operand.dtype}, {updates.dtype}."
-            )
-        if operand.kind not in self.kinds:
-            raise TypeError(f"{self.name} does not accept dtype {operand.dtype}.")
+        self.check_dtypes((operand, updates))
+        self.check_kind(operand, self.kinds)
         _addressing.check_numbers(self.name, operand, indices, dimension_numbers)
         window = dimension_numbers.update_window_dims
         listed = tuple(size for axis, size in enumerate(updates.shape) if axis not in window)

@@ -8,7 +8,6 @@ import numpy as np
 from cotan._core.array import ArrayImpl, typeof
 from cotan._core.avals import ShapedArray
 from cotan._core.sizes import at_most, is_symbolic
-from cotan.interpreters import ad
 from cotan.lax import _creation, _reductions, _shapes
 from cotan.lax import _formula as F
 from cotan.lax._addressing import GatherDimensionNumbers
@@ -39,6 +38,8 @@ def _step_sizes(length: int, dtype: np.dtype) -> Any:
 class SearchSorted(Builtin):
     """How many entries of a sorted vector come before each query. Equal ones count if `right`."""
 
+    differentiable = False
+
     def abstract(self, table: ShapedArray, queries: ShapedArray, *, right: bool) -> ShapedArray:
         if table.ndim != 1 or table.dtype != queries.dtype or table.kind not in "biufc":
             raise TypeError(f"searchsorted needs a vector of numbers and queries of its dtype, got {table}, {queries}.")
@@ -68,10 +69,6 @@ class SearchSorted(Builtin):
             return F.where(precede(entries, queries), further, Term(passed)).value, None
 
         return scan(step, _creation.zeros(out), _step_sizes(length, out.dtype))[0]
-
-    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, right: bool) -> tuple[Any, Any]:
-        out = self.bind(*primals, right=right)
-        return out, ad.Zero.from_primal_value(out)
 
     def batch(self, args: Sequence[Any], dims: Sequence[Any], *, right: bool) -> tuple[Any, Any]:
         return (

@@ -50,11 +50,9 @@ __all__ = [
 PaddingConfig = tuple[tuple[int, int, int], ...]
 
 
-def _joined_type(name: str, avals: Sequence[ShapedArray], shape: Shape) -> ShapedArray:
+def _joined_type(primitive: Builtin, avals: Sequence[ShapedArray], shape: Shape) -> ShapedArray:
     """The type of an array made from the elements of all of `avals`."""
-    if any(aval.dtype != avals[0].dtype for aval in avals):
-        names = ", ".join(dict.fromkeys(str(aval.dtype) for aval in avals))
-        raise TypeError(f"lax.{name} requires arguments to have the same dtypes, got {names}. Convert with `.astype`.")
+    primitive.check_dtypes(avals)
     varying = avals[0].vma.union(*[aval.vma for aval in avals])
     return ShapedArray(shape, avals[0].dtype, all(aval.weak_type for aval in avals), vma=varying)
 
@@ -115,7 +113,7 @@ class Pad(Builtin):
         shape = self._padded(x.shape, padding_config)
         if any(size < 0 for size in shape):
             raise ValueError(f"Padding shape {x.shape} by {padding_config} gives a negative size: {shape}.")
-        return _joined_type("pad", (x, value), shape)
+        return _joined_type(self, (x, value), shape)
 
     @staticmethod
     def _padded(shape: Shape, config: PaddingConfig) -> Shape:
@@ -178,7 +176,7 @@ class Concatenate(Builtin):
         if len({replaced(shape, dimension, 0) for shape in shapes}) > 1:
             raise TypeError(f"Cannot concatenate arrays of shapes {shapes}: only axis {dimension} may differ.")
         total = sum(shape[dimension] for shape in shapes)
-        return _joined_type("concatenate", avals, replaced(first.shape, dimension, total))
+        return _joined_type(self, avals, replaced(first.shape, dimension, total))
 
     def reference(self, *values: np.ndarray, dimension: int) -> np.ndarray:
         return np.concatenate(values, dimension)
@@ -226,7 +224,7 @@ class Stack(Builtin):
             shapes = list(dict.fromkeys(aval.shape for aval in avals))
             raise ValueError(f"All input arrays must have the same shape, got {shapes}.")
         check_axes("stack", (axis,), avals[0].ndim + 1)
-        return _joined_type("stack", avals, inserted(avals[0].shape, axis, len(avals)))
+        return _joined_type(self, avals, inserted(avals[0].shape, axis, len(avals)))
 
     def reference(self, *values: np.ndarray, axis: int) -> np.ndarray:
         return np.stack(values, axis) if axis else np.array(values, values[0].dtype)
@@ -316,7 +314,8 @@ def pad(operand: ArrayLike, padding_value: ArrayLike, padding_config: Sequence[S
     """Put `padding_value` before, after and between the elements of each axis. Negative edges crop."""
     config = tuple(map(size_tuple, padding_config))
     aval, value = typeof(operand), typeof(padding_value)
-    if config == ((0, 0, 0),) * aval.ndim and value.dtype == aval.dtype and aval.weak_type <= value.weak_type:
+    keeps_type = not value.shape and value.dtype == aval.dtype and aval.weak_type <= value.weak_type
+    if keeps_type and config == ((0, 0, 0),) * aval.ndim:
         return to_array(operand)
     return pad_p.bind(operand, padding_value, padding_config=config)
 

@@ -89,8 +89,7 @@ class _Pooling(Builtin):
         raise NotImplementedError
 
     def abstract(self, x: ShapedArray, **params: Any) -> ShapedArray:
-        if x.kind not in self.kinds:
-            raise TypeError(f"{self.name} does not accept dtype {x.dtype}.")
+        self.check_kind(x, self.kinds)
         return x.update(shape=Windows.of(params).counts(x.shape))
 
     def reference(self, x: np.ndarray, **params: Any) -> np.ndarray:

@@ -75,7 +75,12 @@ def ndim(a: Any) -> int:
 def size(a: Any, axis: int | Sequence[int] | None = None) -> int:
     """The number of elements, in all or along the given axes."""
     sizes = shape(a)
-    return math.prod(sizes if axis is None else [sizes[one] for one in _canonical_axes(axis, len(sizes))])
+    if axis is None:
+        return math.prod(sizes)
+    axes = _canonical_axes(axis, len(sizes))
+    if len(set(axes)) != len(axes):
+        raise ValueError(with_user_line(f"size got a repeated axis: {axis}"))
+    return math.prod(sizes[one] for one in axes)
 
 
 def _resolve_shape(x: Array, wanted: Any) -> Shape:

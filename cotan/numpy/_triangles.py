@@ -8,7 +8,7 @@ import numpy as np
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
-from cotan._core.array import Array, to_array
+from cotan._core.array import Array, scalar_like, to_array
 from cotan._core.avals import canonicalize_axis
 from cotan._core.sizes import dynamic_size, is_symbolic, max_dim, min_dim
 from cotan._core.source import with_user_line
@@ -49,9 +49,15 @@ def _diagonal_mask(compare: Callable[..., Array], shape: Shape, k: Any) -> Array
     row = lax.broadcasted_iota(dtypes.int32, (*ones, rows, 1), len(ones))
     column = lax.broadcasted_iota(dtypes.int32, (*ones, 1, columns), len(ones) + 1)
     most_rows, most_columns = (2**30 if is_symbolic(size) else size for size in bounds((rows, columns)))
-    k = max(-most_rows, min(k, most_columns)) if type(k) is int else as_array("k", k)
-    if isinstance(k, Array) and (k.shape or k.aval.kind not in "iu"):
-        raise ValueError(with_user_line(f"The diagonal k must be an integer scalar, got {k.aval}."))
+    # Diagonals outside the matrix are all alike. Taking the nearest keeps `row + k` from overflowing.
+    if type(k) is int:
+        k = max(-most_rows, min(k, most_columns))
+    else:
+        k = as_array("k", k)
+        if k.shape or k.aval.kind not in "iu":
+            raise ValueError(with_user_line(f"The diagonal k must be an integer scalar, got {k.aval}."))
+        limits = dtypes.iinfo(k.dtype)
+        k = lax.clamp(scalar_like(k, max(-most_rows, limits.min)), k, scalar_like(k, min(most_columns, limits.max)))
     if isinstance(k, Array) or k:
         row = lax.add(row, convert(k, dtypes.int32))
     return compare(column, row)

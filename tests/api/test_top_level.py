@@ -214,3 +214,8 @@ def test_stop_gradient_makes_arrays_while_tracing():
 def test_bad_arguments_are_blamed_on_the_right_transformation(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_key_has_no_scalar_type():
+    with pytest.raises(TypeError, match="No Python scalar type"):
+        cotan.dtypes.scalar_type_of(cotan.random.key(0))

@@ -142,3 +142,13 @@ def test_reduce_may_close_over_a_tracer():
         return lax.reduce(np.ones(5, np.float32), 0.0, lambda p, q: p + q + shift, (0,))
 
     assert cotan.value_and_grad(shifted_sum)(2.0) == (15, 5)
+
+
+def test_pad_checks_its_value_even_if_it_adds_nothing():
+    with pytest.raises(ValueError, match="scalar"):
+        lax.pad(np.ones(3, np.float32), np.ones(2, np.float32), [(0, 0, 0)])
+
+
+def test_reduce_needs_an_operand():
+    with pytest.raises(ValueError, match="at least one array"):
+        lax.reduce((), (), lambda a, b: (), (0,))

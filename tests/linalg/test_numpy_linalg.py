@@ -166,3 +166,7 @@ def test_small_systems_compile_to_plain_arithmetic():
 )
 def test_errors(function):
     check_error(lambda library: function(library.numpy.linalg))
+
+
+def test_vector_norm_takes_an_array_of_axes():
+    assert jnp.linalg.vector_norm(np.ones((2, 2), np.float32), axis=np.array([0, 1])) == 2

@@ -126,3 +126,14 @@ def test_whole_numbers_in_linspace_stay_whole():
 def test_asking_for_64_bits_warns():
     with pytest.warns(UserWarning, match="jax_enable_x64"):
         assert jnp.zeros(2, "float64").dtype == "float32"
+
+
+@pytest.mark.parametrize("k", [np.int32(2**31 - 1), np.int32(-(2**31)), np.uint32(2**32 - 1), np.int8(-1)])
+def test_a_traced_diagonal_may_be_far_outside_the_matrix(k):
+    x = np.ones((3, 4), np.float32)
+    np.testing.assert_array_equal(cotan.jit(jnp.tril)(x, k), np.tril(x, max(-9, min(int(k), 9))))
+
+
+def test_size_refuses_a_repeated_axis():
+    with pytest.raises(ValueError, match="repeated axis"):
+        jnp.size(jnp.ones((2, 3)), (0, -2))

@@ -144,3 +144,8 @@ def test_the_checkers_catch_wrong_derivatives():
         check_jvp(jnp.sin, lambda xs, ts: (jnp.sin(*xs), ts[0]), (X,))
     with pytest.raises(AssertionError, match="cotangent"):
         check_vjp(jnp.sin, lambda x: (jnp.sin(x), lambda c: (c,)), (X,))
+
+
+def test_linear_transpose_passes_through_a_conversion_between_integers():
+    transposed = cotan.linear_transpose(lambda x: (2 * x).astype(np.int16), np.int32(1))
+    assert transposed(np.int16(3)) == (6,)

@@ -118,9 +118,7 @@ class MatrixPrimitive(Builtin):
             kinds, wanted = ("iu", "integers") if position in self.indices else ("fc", "floats or complex numbers")
             if aval.kind not in kinds:
                 raise TypeError(f"Input {position} to {self.name} must hold {wanted}, but has dtype {aval.dtype}.")
-        found = [aval.dtype.name for position, aval in enumerate(avals) if position not in self.indices]
-        if len(set(found)) > 1:
-            raise TypeError(f"{self.name} requires arguments to have the same dtypes, got {', '.join(found)}.")
+        self.check_dtypes([aval for position, aval in enumerate(avals) if position not in self.indices])
         batches = [aval.shape[: aval.ndim - rank] for aval, rank in zip(avals, self.ranks)]
         if len(set(batches)) > 1:
             error = ValueError if len(set(map(len, batches))) == 1 else TypeError

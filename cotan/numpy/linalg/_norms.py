@@ -9,12 +9,12 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
-from cotan._core.avals import canonicalize_axis
 from cotan._core.sizes import max_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
 from cotan.lax._call import composite
 from cotan.numpy._promotion import as_array, to_inexact_array
+from cotan.numpy._reductions import reduced_axes
 from cotan.numpy.linalg._decompositions import svd, svdvals
 from cotan.numpy.linalg._inverses import inv
 
@@ -55,12 +55,6 @@ def _matrix_norm(x: Array, order: Any, rows: int, columns: int, keepdims: bool) 
     return jnp.expand_dims(result, (rows, columns)) if keepdims else result
 
 
-def _axes(axis: Any, ndim: int) -> tuple[int, ...]:
-    if axis is None:
-        return tuple(range(ndim))
-    return tuple(canonicalize_axis(one, ndim) for one in (axis if isinstance(axis, (tuple, list)) else (axis,)))
-
-
 def _static(order: Any) -> Any:
     return order.item() if isinstance(order, (np.ndarray, Array)) else order
 
@@ -68,7 +62,7 @@ def _static(order: Any) -> Any:
 def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
     """A vector norm along one axis, or a matrix norm along two. By default, the root of the sum of all squares."""
     x = to_inexact_array("norm", x)
-    axes = _axes(axis, x.ndim)
+    axes = reduced_axes("norm", axis, x.ndim)
     if len(axes) == 1 or (axis is None and ord is None):
         return _vector_norm(x, order=_static(ord), axes=axes, keepdims=bool(keepdims))
     if len(axes) != 2:
@@ -79,7 +73,7 @@ def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False
 def vector_norm(x: ArrayLike, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
     """The `ord`-norm of the elements along any number of axes."""
     x = to_inexact_array("vector_norm", x)
-    return _vector_norm(x, order=_static(ord), axes=_axes(axis, x.ndim), keepdims=bool(keepdims))
+    return _vector_norm(x, order=_static(ord), axes=reduced_axes("vector_norm", axis, x.ndim), keepdims=bool(keepdims))
 
 
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Any = "fro") -> Array:
