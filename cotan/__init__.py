@@ -53,7 +53,7 @@ _SUBMODULES = (
 # The names that load on first use, under the module that defines them.
 _LAZY = {
     "_core.mesh": "make_mesh set_mesh",
-    "_core.sharding": "NamedSharding P remove_size_one_mesh_axis_from_type",
+    "_core.sharding": "NamedSharding P auto_pcast remove_size_one_mesh_axis_from_type",
     "_parallel.arrays": (
         "make_array_from_callback make_array_from_process_local_data make_array_from_single_device_arrays"
     ),

@@ -7,7 +7,7 @@ from cotan import lax
 from cotan._core.source import with_user_line
 from cotan._core.tree import PyTreeDef, leaf_paths, tree_flatten, tree_leaves
 from cotan.lax._convert import convert
-from cotan.lax._state import get_p, is_ref, set_p
+from cotan.lax._state import get_p, is_ref, swap_p
 from cotan.tree_util import register_static
 
 __all__ = ["DidntWant", "DontWant", "GradRef", "GradValue"]
@@ -48,7 +48,7 @@ register_static(DidntWant)
 def _deliver(cotangent: Any, target: Any) -> Any:
     if not is_ref(target):
         return DidntWant() if type(target) is DontWant else cotangent
-    set_p.bind(target, convert(lax.add(get_p.bind(target), cotangent), target.dtype, target.aval.weak_type))
+    swap_p.bind(target, convert(lax.add(get_p.bind(target), cotangent), target.dtype, target.aval.weak_type))
     return GradRef()
 
 

@@ -1,5 +1,6 @@
 """Running one program in many processes, which an MPI launcher such as `mpiexec` or `srun` has started."""
 
+import os
 from collections.abc import Sequence
 
 from cotan._core.source import with_user_line
@@ -7,6 +8,21 @@ from cotan._core.source import with_user_line
 __all__ = ["initialize", "is_initialized", "shutdown"]
 
 _initialized = False
+# Where launchers say how many processes they started. `mpiexec` may run within a Slurm job, so Slurm comes last.
+_LAUNCHED = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS")
+
+
+def _check_connected() -> None:
+    """A process that MPI takes for a job of one must not be one of several, or each would do all the work."""
+    name = next((name for name in _LAUNCHED if os.environ.get(name, "").isdecimal()), None)
+    if name is not None and int(os.environ[name]) > 1:
+        raise RuntimeError(
+            with_user_line(
+                f"{name} says that this job has {os.environ[name]} processes, but MPI has connected this one to none "
+                "of the others. Start them with `srun -K --mpi=pmi2` (`--mpi=pmix` for Open MPI), or with the `mpiexec` "
+                "of the MPI that mpi4py uses. To run each process on its own, pass num_processes=1."
+            )
+        )
 
 
 def initialize(
@@ -35,6 +51,8 @@ def initialize(
     except ModuleNotFoundError as error:
         raise ImportError("Several processes need MPI. Install it with `pip install 'cotan[mpi]'`.") from error
     world = mpi.MPI.COMM_WORLD
+    if world.size == 1 and num_processes != 1:
+        _check_connected()
     if num_processes not in (None, world.size) or process_id not in (None, world.rank):
         raise ValueError(
             with_user_line(

@@ -12,7 +12,7 @@ from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer
 from cotan._core.typing import ArrayLike
 from cotan.lax._convert import convert
-from cotan.lax._state import AbstractRef, Cell, get_p, is_ref, not_an_array, set_p
+from cotan.lax._state import AbstractRef, Cell, get_p, is_ref, not_an_array, swap_p
 from cotan.numpy import broadcast_to
 
 __all__ = ["AbstractRef", "Ref", "addupdate", "empty_ref", "free_ref", "freeze", "get", "new_ref", "set", "swap"]
@@ -71,7 +71,7 @@ def _update(ref: Any, index: Any, value: ArrayLike, accumulate: bool) -> Any:
     if type(ref) is _View:
         _update(ref.parent, ref.index, new, False)
     else:
-        set_p.bind(ref, _own(convert(new, old.dtype, old.weak_type)))
+        swap_p.bind(ref, _own(convert(new, old.dtype, old.weak_type)))
     return old
 
 

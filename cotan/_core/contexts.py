@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -26,6 +27,7 @@ __all__ = [
     "named_call",
     "named_scope",
     "softmax_custom_jvp",
+    "thread_guard",
     "transfer_guard",
     "transfer_guard_device_to_device",
     "transfer_guard_device_to_host",
@@ -51,6 +53,25 @@ allow_f16_reductions = Option(
     "jax_allow_f16_reductions", True, "If false, `lax.reduce_sum` refuses float16 and bfloat16.", traced=True
 )
 no_tracing = Option("jax_no_tracing", False, "Raise an error if a jitted function has to be traced.")
+
+
+class _ThreadGuard(Option):
+    """`owner` is the thread that has turned the option on, for itself or for all."""
+
+    owner: int | None = None
+
+    def set(self, value: Any) -> None:
+        super().set(value)
+        self.owner = threading.get_ident() if value else None
+
+    def _set_for_thread(self, value: Any) -> None:
+        super()._set_for_thread(value)
+        self.owner = threading.get_ident() if self.value else None
+
+
+thread_guard = _ThreadGuard(
+    "jax_thread_guard", False, "Raise an error if another thread than this one communicates with other processes."
+)
 
 
 def _transfer_guard(direction: str) -> Option:

@@ -20,6 +20,9 @@ mesh_entered = Option("cotan_entered_mesh", None, "The mesh of the innermost `wi
 remove_size_one_mesh_axis_from_type = Option(
     "jax_remove_size_one_mesh_axis_from_type", False, "Leave mesh axes of size 1 out of types.", traced=True
 )
+auto_pcast = Option(
+    "jax_auto_pcast", True, "In `shard_map`, let an array that devices share meet one that varies.", traced=True
+)
 abstract_mesh_in_force = Option("cotan_abstract_mesh", None, "The axes of the mesh in force.", traced=True)
 checked_axes = Option("cotan_checked_axes", frozenset(), "The manual axes whose variation types track.", traced=True)
 ambiguity_allowed = Option(

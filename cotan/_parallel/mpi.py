@@ -5,7 +5,9 @@ import ctypes
 import functools
 import hashlib
 import itertools
+import os
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +21,7 @@ from cotan._backends.cpu.target import target_for
 from cotan._core import hooks
 from cotan._core.array import ArrayImpl, typeof
 from cotan._core.avals import ShapedArray
+from cotan._core.contexts import thread_guard
 from cotan._core.devices import job, join_job
 from cotan._core.errors import JaxRuntimeError
 from cotan._core.source import with_user_line
@@ -31,6 +34,7 @@ _MAX_COUNT = 2**31 - 1
 _RECEIVE = object()  # stands for the buffer that a function writes to
 _SUMMED = {"i": "INT{}_T", "u": "UINT{}_T"}
 _FLOATS = {"float32": "FLOAT", "float64": "DOUBLE", "complex64": "C_FLOAT_COMPLEX", "complex128": "C_DOUBLE_COMPLEX"}
+_LEFT = "left the job"
 _status = np.zeros(16, np.int64)  # where a receive may report; nobody reads it
 
 
@@ -129,9 +133,42 @@ def _summed(arrays: Sequence[Any], group: Any) -> list[Any]:
 
 def _compare(group: Any, fingerprint: bytes, describe: Any) -> dict[int, list[str]] | None:
     """None if every member has the same fingerprint, and otherwise each one's description."""
+    if thread_guard.owner not in (None, threading.get_ident()):
+        raise RuntimeError(
+            with_user_line(
+                f"The thread guard is on, but thread {threading.current_thread().name} began an operation across "
+                "processes. Make all such calls from the thread that set it, so that the processes keep one order."
+            )
+        )
     found = bytearray(len(fingerprint) * group.size)
     group.Allgather(fingerprint, found)
     return None if found == fingerprint * group.size else dict(group.allgather((job.index, describe())))
+
+
+def poll(ranks: Sequence[int], place: str, answer: bool, *, patient: bool = False) -> dict[int, bool]:
+    """Wait for some processes to reach `place`, and give the answer of each that has not left the job.
+
+    It is an error if one is elsewhere, unless `patient`: then that one gets the error, and is waited for.
+    """
+    group, ours = _communicator(tuple(sorted(ranks))), [f"reached {place}", str(answer)]
+    while True:
+        found = _compare(group, hashlib.sha256(repr(ours).encode()).digest(), lambda: ours)
+        present = {rank: lines for rank, lines in (found or dict.fromkeys(ranks, ours)).items() if lines != [_LEFT]}
+        elsewhere = [rank for rank, lines in present.items() if lines[0] != ours[0]]
+        if not elsewhere:
+            return {rank: lines[1] == "True" for rank, lines in present.items()}
+        if not patient:
+            raise _mismatch(ours, elsewhere[0], present[elsewhere[0]])
+
+
+def _mismatch(ours: list[str], rank: int, theirs: list[str]) -> JaxRuntimeError:
+    here, there = next(pair for pair in itertools.zip_longest(ours, theirs, fillvalue="nothing") if len(set(pair)) > 1)
+    return JaxRuntimeError(
+        with_user_line(
+            f"The processes are running different programs: where process {job.index} has {here}, process {rank} "
+            f"has {there}. Every process of a mesh must make the same calls, on arrays of the same types."
+        )
+    )
 
 
 class MpiTransport:
@@ -168,19 +205,9 @@ class MpiTransport:
     def agree(self, program: Any) -> None:
         """Check that the other processes are about to run this program too. If they were not, all would hang."""
         found = _compare(_communicator(tuple(sorted(self.ranks))), program.fingerprint, program.outline)
-        if found is None:
-            return
-        ours = found[job.index]
-        rank, theirs = next((rank, lines) for rank, lines in found.items() if lines != ours)
-        here, there = next(
-            pair for pair in itertools.zip_longest(ours, theirs, fillvalue="nothing") if len(set(pair)) > 1
-        )
-        raise JaxRuntimeError(
-            with_user_line(
-                f"The processes are running different programs: where process {job.index} has {here}, process {rank} "
-                f"has {there}. Every process of a mesh must make the same calls, on arrays of the same types."
-            )
-        )
+        if found is not None:
+            ours = found[job.index]
+            raise _mismatch(ours, *next((rank, lines) for rank, lines in found.items() if lines != ours))
 
 
 def _abort_on_error(previous: Any, *error: Any) -> None:
@@ -189,6 +216,7 @@ def _abort_on_error(previous: Any, *error: Any) -> None:
     print(f"Process {job.index} of {job.processes} failed, so the whole job is ended.", file=sys.stderr, flush=True)
     time.sleep(1)  # an abort makes the launcher drop whatever output it has not yet passed on
     MPI.COMM_WORLD.Abort(1)
+    os._exit(1)  # under Slurm the abort returns, and the kill comes later
 
 
 def start() -> None:
@@ -204,5 +232,7 @@ def stop() -> None:
     """Leave the job. A process that is waiting for this one to run a program gets an error."""
     if job.processes > 1:
         atexit.unregister(stop)
-        _compare(_communicator(tuple(range(job.processes))), hashlib.sha256().digest(), lambda: ["left the job"])
+        with thread_guard(False):
+            while _compare(_communicator(tuple(range(job.processes))), hashlib.sha256().digest(), lambda: [_LEFT]):
+                pass  # the others may go on without this one, and ask again
         join_job(0, 1)

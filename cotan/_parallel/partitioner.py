@@ -12,12 +12,13 @@ from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Literal, consts_to_inputs
 from cotan._core.lists import split_list
 from cotan._core.staging import trace_to_jaxpr
 from cotan._core.trace import state
-from cotan._parallel.exchange import Member
+from cotan._parallel.exchange import Member, exchanges
 from cotan._parallel.flatten import plain
 from cotan._parallel.grid import Axes, Layout, used_axes, whole
 from cotan._parallel.propagation import Propagation, relation_of
 from cotan._parallel.relations import Relation, has_relation
 from cotan.lax._collectives import Collective
+from cotan.lax._lanes import select_lanes
 
 # These are computed where they are used, in the layout that is wanted there, which is cheaper than moving them.
 _ON_DEMAND = ("broadcast_in_dim", "iota")
@@ -237,8 +238,27 @@ class Partitioner:
         body, for_body = self._traced(body, body_consts + carry, carry)
         first, rest = split_list(list(map(self._read, eqn.invars, test_consts + body_consts + carry)), len(test_consts))
         counts = {"cond_nconsts": len(for_test + first), "body_nconsts": len(for_body) + len(body_consts)}
-        values = _bind(eqn, for_test + first + for_body + rest, {"cond_jaxpr": test, "body_jaxpr": body} | counts)
+        args = for_test + first + for_body + rest
+        met = used_axes(found.axes for part in (test, body) for found, _, _ in exchanges(part.jaxpr))
+        if test.out_avals[0].ndim and (axes := tuple(sorted(met & used_axes(self.manual.values())))):
+            values = self._in_step(test, body, split_list(args, *counts.values()), axes)
+        else:
+            values = _bind(eqn, args, {"cond_jaxpr": test, "body_jaxpr": body} | counts)
         return list(map(Block, values, carry))
+
+    def _in_step(self, test: ClosedJaxpr, body: ClosedJaxpr, args: Sequence[list[Any]], axes: Axes) -> list[Any]:
+        """A batched loop with collectives. It goes on while a lane of any device along `axes` does."""
+        test_consts, body_consts, first = args
+
+        def goes_on(state: Any) -> Any:
+            return self.member.all_reduce(lax.reduce_or(state[0], range(state[0].ndim)), axes, "or")
+
+        def step(state: Any) -> Any:
+            active, carry = state
+            carry = [select_lanes(active, *pair) for pair in zip(body(*body_consts, *carry), carry)]
+            return test(*test_consts, *carry)[0], carry
+
+        return lax.while_loop(goes_on, step, (test(*test_consts, *first)[0], first))[1]
 
     def _write_cond(self, eqn: JaxprEqn, wanted: Sequence[Layout]) -> list[Block]:
         index, *blocks = map(self._block, eqn.invars)

@@ -179,6 +179,19 @@ def _explicit(primitive: Primitive, avals: Sequence[Any], params: Params, result
     return shardings
 
 
+def _check_no_promotion(primitive: Primitive, avals: Sequence[Any], params: Params) -> None:
+    needed = _varying(avals).union(params["axes"] if primitive is psum_invariant_p else ())
+    arrays = [aval for aval in avals if type(aval) is ShapedArray and aval.ndim]
+    if primitive.name != "optimization_barrier" and any(aval.vma != needed for aval in arrays):
+        raise ValueError(
+            with_user_line(
+                f"{primitive} requires varying manual axes to match, but needs {set(needed)} and got "
+                f"{', '.join(aval.str_short(True) for aval in avals)}. auto_pcast is off, so use "
+                "lax.pcast(x, axis, to='varying') on the operand that the devices share."
+            )
+        )
+
+
 def place_types(primitive: Primitive, avals: Sequence[Any], params: Params, result: Any) -> Any:
     results = list(result[0]) if primitive.multiple_results else [result[0]]
     if primitive.name in ("shard_map", "sharding_constraint"):
@@ -194,6 +207,8 @@ def place_types(primitive: Primitive, avals: Sequence[Any], params: Params, resu
         ]
     else:
         names = _varying(avals)
+        if not settings.jax_auto_pcast and state.source is None:
+            _check_no_promotion(primitive, avals, params)
         if (rule := getattr(primitive, "varying", None)) is not None:
             names = rule(names, **params)
         varying = [aval.vma for aval in avals] if primitive.name == "optimization_barrier" else [names] * len(results)

@@ -24,7 +24,7 @@ from cotan.lax._checks import Assertion, any_nan, first_true
 from cotan.lax._dynamic import dynamic_index_in_dim
 from cotan.lax._lanes import any_lane, select_lanes
 from cotan.lax._replay import DeepInterpreter
-from cotan.lax._state import Cell, get_p, set_p
+from cotan.lax._state import Cell, get_p, swap_p
 
 __all__ = [
     "Error",
@@ -235,12 +235,12 @@ class _Checker(DeepInterpreter):
         self.sites.append(site)
         code = get_p.bind(self.code)
         first = lax.bitwise_and(failed, lax.eq(code, scalar(0, _CODE)))
-        set_p.bind(self.code, lax.select(first, scalar(len(self.sites), _CODE), code))
+        swap_p.bind(self.code, lax.select(first, scalar(len(self.sites), _CODE), code))
         for x in values:
             aval = typeof(x)
             self.cells.append(cell := Cell(ArrayImpl(aval, np.zeros(aval.shape, aval.storage))))
             cell._home = self.home
-            set_p.bind(cell, select_lanes(first, x, get_p.bind(cell)))
+            swap_p.bind(cell, select_lanes(first, x, get_p.bind(cell)))
 
     def _on_each_device(self, inputs: list[Any], jaxpr: ClosedJaxpr, manual_axes: Any, **params: Any) -> list[Any]:
         """A `shard_map` whose devices each keep an error of their own. The first of those counts."""

@@ -22,6 +22,7 @@ __all__ = [
     "dce_jaxpr_closed_call_rule",
     "dce_jaxpr_consts",
     "dce_rules",
+    "partial_eval_jaxpr_custom_rules",
     "trace_to_jaxpr_dynamic",
     "trace_to_jaxpr_nounits",
 ]
@@ -32,6 +33,10 @@ Val = Any
 # (trace, *args, **params) -> outputs, for a primitive that can compute some outputs from some inputs. The rule runs
 # under the parent trace: it binds the known part as usual, and records the rest with `trace.stage`.
 custom_partial_eval_rules: dict[Primitive, Callable[..., Any]] = {}
+# (saveable, unknown_inputs, available_inputs, eqn) -> (first equation, second equation, unknown_outputs,
+# available_outputs, residuals), for a primitive that decides itself what `checkpoint` stores. The first equation is
+# run forwards and also gives the residuals; the second takes them, and gives the available outputs again.
+partial_eval_jaxpr_custom_rules: dict[Primitive, Callable[..., Any]] = {}
 # (used_outputs, eqn) -> (used_inputs, a smaller equation or None)
 dce_rules: dict[Primitive, Callable[..., tuple[list[bool], JaxprEqn | None]]] = {}
 

@@ -391,11 +391,14 @@ def _in_any_groups(collective: Callable[P, PyTree]) -> Callable[P, PyTree]:
 
 @_in_any_groups
 def psum(x: PyTree, axis_name: Any, *, axis_index_groups: Any = None) -> PyTree:
-    """The sum over a named axis, for every example. Booleans are counted, and a Python number stays one."""
+    """The sum over a named axis, for every example. Booleans are counted, and a Python or NumPy value stays one."""
 
     def total(leaf: Any) -> Any:
         if type(leaf) in (int, float, complex):
             return leaf * _groups(axis_index_groups, resolve(axis_name))[1]
+        if type(leaf) is np.ndarray and leaf.dtype.kind in "iuf" and leaf.itemsize >= 4:
+            if int not in map(type, listed(axis_name)):  # every example has the same constant
+                return np.asarray(leaf * total(1)).astype(typeof(leaf).dtype)
         leaf = lax.convert_element_type(leaf, dtypes.int32) if typeof(leaf).kind == "b" else leaf
         return psum_p.apply(leaf, axis_name, axis_index_groups)
 

@@ -95,14 +95,34 @@ def _split_equation(eqn: JaxprEqn, policy: Policy | None) -> tuple[JaxprEqn, Jax
     )
 
 
+def _split_by_rule(eqn: JaxprEqn, policy: Policy | None) -> tuple[list[JaxprEqn], list[JaxprEqn], list[Var]]:
+    """`_split_by_policy` for a primitive with a rule of its own. All its inputs are known, and can be had again."""
+    rule, count = pe.partial_eval_jaxpr_custom_rules[eqn.primitive], len(eqn.invars)
+    first, again, _, available, residuals = rule(
+        policy or (lambda *_, **__: False), [False] * count, [True] * count, eqn
+    )
+    kept = [var for var, flag in zip(eqn.outvars, available, strict=True) if not flag]
+    if again is not None:  # a variable is either stored or computed again
+        kept += [var for var in residuals if var not in eqn.invars and var not in kept]
+        again = again.replace(outvars=[Var(var.aval) if var in kept else var for var in again.outvars])
+    return [first], [] if again is None else [again], kept
+
+
 @memoised
 def _split_by_policy(jaxpr: ClosedJaxpr, policy: Policy | None) -> tuple[ClosedJaxpr, ClosedJaxpr]:
     """The program with what may be stored as extra outputs, and the program that takes those as extra inputs."""
     first: list[JaxprEqn] = []
     again: list[JaxprEqn] = []
     stored: list[Var] = []
+    rules = pe.partial_eval_jaxpr_custom_rules
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name in ("jit", "scan", "cond") and (policy is not None or eqn.effects):
+        if eqn.primitive in rules:
+            forwards, backwards, extra = _split_by_rule(eqn, policy)
+            first += forwards
+            again += backwards
+            stored += extra
+            continue
+        if eqn.primitive.name in ("jit", "scan", "cond") and (policy is not None or eqn.effects or rules):
             storing, loading, extra = _split_equation(eqn, policy)
             first.append(storing)
             again.append(loading)

@@ -1,7 +1,7 @@
 """Mutable references, and how they become plain values before any transformation or compiler sees a program.
 
 A `Ref` is a cell that holds an array or a tracer. Under the trace that made it, reading and writing are plain Python.
-Under a later trace they are the primitives `get` and `set`, on the whole value. A call, loop or branch whose jaxpr
+Under a later trace they are the primitives `get` and `swap`, on the whole value. A call, loop or branch whose jaxpr
 takes a reference is *discharged* as it is bound: the value is read before it, passed through it and written after it.
 One that hands a reference to a custom derivative waits for as long as it can, since the backward pass may write to it.
 """
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from cotan._core import hooks
-from cotan._core.array import aval_handlers, typeof
+from cotan._core.array import aval_handlers, to_array, typeof
 from cotan._core.avals import AbstractValue, ShapedArray
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params, memoised
 from cotan._core.lists import select, split_list
@@ -122,16 +122,18 @@ class Get(_Access):
         return self.bind(*args), dims[0]
 
 
-class Set(_Access):
-    multiple_results = True
+class Swap(_Access):
+    """Writes a value of the reference's type, and gives the one that was there."""
 
-    def abstract(self, ref: AbstractRef, value: ShapedArray) -> list[Any]:
-        return []
+    def abstract(self, ref: AbstractRef, value: ShapedArray) -> ShapedArray:
+        if (value.shape, value.dtype) != (ref.shape, ref.dtype):
+            raise ValueError(f"swap needs a value of the type that {ref} holds, but got {value}.")
+        return ref.inner_aval
 
-    def evaluate(self, ref: Cell, value: Any) -> list[Any]:
-        ref._load()
-        ref._contents = value
-        return []
+    def evaluate(self, ref: Cell, value: Any) -> Any:
+        self.infer([ref.aval, typeof(value)], {})
+        old, ref._contents = ref._load(), to_array(value)
+        return old
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         if type(tangents[0]) is ad.Zero:
@@ -153,10 +155,10 @@ class Set(_Access):
             )
         return self.bind(
             args[0], batching.move_batch_axis(args[1], batching.batch_size(args, dims), dims[1], dims[0])
-        ), []
+        ), dims[0]
 
 
-get_p, set_p = Get("get"), Set("set")
+get_p, swap_p = Get("get"), Swap("swap")
 
 
 class NoDerivative(Builtin):
@@ -184,7 +186,7 @@ no_derivative_p = NoDerivative("no_derivative")
 
 
 class _Inlined(Primitive):
-    """Stands in for a custom call that takes a reference, so that its `get`s and `set`s can be reached."""
+    """Stands in for a custom call that takes a reference, so that its `get`s and `swap`s can be reached."""
 
     multiple_results = True
 
@@ -282,7 +284,7 @@ def through_values(
     results = run([_read(x, used) if is_ref(x) else x for x in args], changed)
     outputs, values = split_list(results, len(results) - sum(changed))
     for ref, value in zip(select(changed, refs), values):
-        set_p.bind(ref, value)
+        swap_p.bind(ref, value)
     return outputs
 
 

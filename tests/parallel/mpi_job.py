@@ -3,8 +3,10 @@
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 import cotan as jax
 import cotan.numpy as jnp
@@ -67,6 +69,36 @@ def fail():
     raise KeyError("a missing file")
 
 
+def survival():
+    reached = []
+    for step in range(5):
+        if (step, rank) == (2, 1):
+            os.kill(os.getpid(), signal.SIGTERM)
+        reached.append(multihost_utils.reached_preemption_sync_point(step))
+    assert reached == [False, False, True, False, False]
+
+    with jax.thread_guard(True), pytest.raises(RuntimeError, match="thread guard"):
+        total()
+        ThreadPoolExecutor().submit(total).result()
+
+    with multihost_utils.live_devices(jax.devices()) as live:
+        assert live == jax.devices() and total().tolist() == [count] * 2
+    with pytest.raises(KeyError if rank == 1 else multihost_utils.ProcessFailureError) as caught:
+        with multihost_utils.live_devices(jax.devices()):
+            rank == 1 and fail()
+    assert rank == 1 or caught.value.failed_devices == {jax.devices()[1]}
+    # The others are waiting in a program when this one fails.
+    with pytest.raises(KeyError if rank == 1 else jax.errors.JaxRuntimeError):
+        with multihost_utils.live_devices(jax.devices()):
+            fail() if rank == 1 else total()
+
+    if rank != 1:
+        with multihost_utils.live_devices(jax.devices()) as live:
+            rest = NamedSharding(Mesh(live, "d"), P("d"))
+            assert float(jax.make_array_from_process_local_data(rest, np.ones(1)).sum()) == len(live) == count - 1
+    print("fine")
+
+
 FAULTS = {
     "raises": fail,
     "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
@@ -75,6 +107,8 @@ FAULTS = {
 }
 if sys.argv[1] == "values":
     values()
+elif sys.argv[1] == "survival":
+    survival()
 else:
     total()
     (FAULTS[sys.argv[1]] if rank == 1 else total)()

@@ -21,8 +21,9 @@ def launch(processes, *args):
 
 
 @pytest.mark.parametrize("processes", [2, FOUR])
-def test_collectives_and_global_arrays(processes):
-    job = launch(processes, JOB, "values")
+@pytest.mark.parametrize("program", ["values", "survival"])
+def test_a_job_runs_to_its_end(program, processes):
+    job = launch(processes, JOB, program)
     assert (job.returncode, job.stdout.count("fine")) == (0, processes), job.stderr
 
 
@@ -46,3 +47,13 @@ def test_the_gpt_has_the_losses_of_one_device(processes):
 def test_a_fault_in_one_process_ends_the_job_with_a_message(fault, words):
     job = launch(2, JOB, fault)
     assert job.returncode != 0 and all(word in job.stdout + job.stderr for word in words), job.stderr
+
+
+def test_processes_that_the_launcher_did_not_connect_are_refused():
+    script = """
+import cotan, pytest
+with pytest.raises(RuntimeError, match="SLURM_NTASKS says that this job has 2 processes.*srun -K --mpi=pmi2"):
+    cotan.distributed.initialize()
+cotan.distributed.initialize(num_processes=1)
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"SLURM_NTASKS": "2"}, check=True, timeout=200)

@@ -137,6 +137,16 @@ def test_collectives_are_those_of_nested_vmaps(mesh, resources):
         assert_trees_close(with_gradient(mapped), expected)
 
 
+def test_a_loop_with_a_collective_runs_until_every_device_is_done():
+    def count_up(n):
+        return lax.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, c[1] + lax.psum(c[0], "i")), (0, 0))[1]
+
+    limits = np.array([1, 2, 5, 3])
+    with GRID:
+        found = xmap(count_up, ["i"], ["i"], axis_resources={"i": "a"})(limits)
+    assert found.tolist() == jax.vmap(count_up, axis_name="i")(limits).tolist()
+
+
 def test_it_is_a_shard_map_and_named_reductions_gather_nothing():
     f = xmap(lambda x: (jnp.sum(x, "i"), jnp.var(x, ("i", 0))), ["i", ...], [...], axis_resources={"i": "a"})
     with GRID:

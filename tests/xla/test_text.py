@@ -47,7 +47,7 @@ def test_an_operation_is_stablehlos_own(name):
 def test_every_primitive_has_a_rule_or_an_expansion():
     found = {x.name for x in gc.get_objects() if issubclass(type(x), Builtin) and x not in mlir.lowerings}
     # References and ragged or symbolic sizes are gone by then, and the partitioner takes out `shard_map`.
-    assert found - set(RULES) <= {"get", "set", "relabel", "shard_map", "dim_as_value"}
+    assert found - set(RULES) <= {"get", "swap", "relabel", "shard_map", "dim_as_value"}
 
 
 def test_a_primitive_with_neither_is_named():

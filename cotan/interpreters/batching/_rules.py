@@ -1,6 +1,7 @@
 """Ready-made batching rules, for users' primitives."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -105,7 +106,11 @@ def defbroadcasting(prim: Primitive) -> None:
 
 
 def defreducer(prim: Primitive, ident: Identity | None = None) -> None:
-    """Give a primitive `reducer_batcher` as its rule."""
+    """Give a primitive `reducer_batcher` as its rule. A second argument, `ident(dtype)`, fills ragged padding."""
     primitive_batchers[prim] = functools.partial(reducer_batcher, prim, ident)
     if ident is not None:
         reduction_identities[prim] = ident
+
+
+# The signature shown is that of JAX 0.10, which has dropped the identity.
+defreducer.__signature__ = inspect.signature(lambda prim: None)  # type: ignore[attr-defined]
