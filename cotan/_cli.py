@@ -14,6 +14,7 @@ from typing import Any
 import cotan
 from cotan import demo
 from cotan._core.files import write_file
+from cotan._core.source import without_user_line
 
 LONGEST_TEXT = 1 << 24  # bytes that the demo reads, which is more than it gets through in ten minutes
 MOST_STEPS = 10**8
@@ -121,4 +122,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if options.run is _demo:
             raise
         # The line that ran the command is no help in finding the fault.
-        sys.exit(f"cotan {options.command}: {options.file}: " + str(error).partition("\nAt ")[0])
+        sys.exit(f"cotan {options.command}: {options.file}: " + without_user_line(error))

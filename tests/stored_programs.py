@@ -18,6 +18,7 @@ from cotan.lax import linalg
 from cotan.lax._elementwise import Elementwise
 from cotan.lax._threefry import threefry_p
 from cotan.lax.linalg._qr import geqp3_p
+from cotan.program._tracing import from_jaxpr
 from cotan.program._wire import catalogue
 from cotan.sharding import AxisType, NamedSharding
 from cotan.sharding import PartitionSpec as P
@@ -260,7 +261,7 @@ ELEMENTWISE = dict(_elementwise_cases())
 
 def traced(function, *args):
     """The program of a case, with its calls as they were traced."""
-    return program.from_jaxpr(cotan.make_jaxpr(function)(*args))
+    return from_jaxpr(cotan.make_jaxpr(function)(*args))
 
 
 def classifier():

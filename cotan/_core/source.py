@@ -80,8 +80,16 @@ def user_source() -> Source | None:
 
 def with_user_line(message: str) -> str:
     """`message`, followed by where in the user's code it arose."""
-    source = user_source()
-    return message if source is None else f"{message}\nAt {source}."
+    # The `__init__` of a dataclass is generated, so it is in nobody's file. `user_source` is too hot to look for that.
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (not _is_user_file[frame.f_code.co_filename] or frame.f_code.co_qualname.startswith("__create_fn")):
+        frame = frame.f_back
+    return message if frame is None else f"{message}\nAt {Source(frame.f_code, frame.f_lasti)}."
+
+
+def without_user_line(error: Exception) -> str:
+    """An error's message, less what `with_user_line` has added."""
+    return str(error).partition("\nAt ")[0]
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -7,7 +7,7 @@ from cotan.program._errors import ErrorKind, ProgramError, WireError, WireKind
 from cotan.program._layers import embedding, sparse_cross_entropy, sparse_cross_entropy_mean
 from cotan.program._operations import Kind, Operation
 from cotan.program._program import Program
-from cotan.program._tracing import from_function, from_jaxpr
+from cotan.program._tracing import from_function
 from cotan.program._types import Dim, Spec, spec
 from cotan.program._value import Value
 
@@ -19,15 +19,16 @@ _LAZY = {
     "_batching": "vmap",
     "_cache": "CacheUpdate CompilerCache WorkLimitError",
     "_derivatives": "Linearization Pullback grad jvp linearize pullback value_and_grad",
-    "_interpret": "Context Evaluate interpret pick rewrite",
+    "_interpret": "Context Evaluate interpret",
     "_options": "CompileOptions",
+    "_rewriting": "pick rewrite",
     "_rules": "Dual",
     "_running": "CpuExecutor run_cpu",
     "_session": "Descriptor Handle Session SessionError Status",
-    "_shipping": "Built build",
+    "_shipping": "build",
     "_showing": "show to_dot",
     "_stages": "Artifact Compiled Lowered Prepared compile emit lower prepare",
-    "_summaries": "ArtifactKernel BufferPlan BufferSlot LaunchGeometry PreparedKernel Schedule",
+    "_summaries": "Schedule",
     "_unroll": "unroll",
     "_wire": "dumps loads",
 }
@@ -53,7 +54,6 @@ __all__ = [
     "f32",
     "f64",
     "from_function",
-    "from_jaxpr",
     "i32",
     "i64",
     "random",
@@ -63,3 +63,7 @@ __all__ = [
     "u32",
     *_HOMES,
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -15,7 +15,7 @@ from cotan._core.avals import ShapedArray
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from cotan._core.primitive import Primitive, quietly
 from cotan._core.sharding import ambiguity_allowed
-from cotan._core.source import Source, user_source
+from cotan._core.source import Source, user_source, without_user_line
 from cotan._core.trace import Tracer
 from cotan.lax._state import is_ref
 from cotan.program._errors import ErrorKind, ProgramError
@@ -32,11 +32,12 @@ Body = Callable[["Builder", list[Value]], Any] | Program
 class Builder:
     """A program under construction. Each operation is checked as it is added."""
 
-    def __init__(self, name: str, *, parent: "Builder | None" = None) -> None:
+    def __init__(self, name: str) -> None:
         if not isinstance(name, str):
             raise TypeError(f"A program's name must be a string, got {name!r:.100}.")
-        self.name, self._parent = name, parent
-        self.depth: int = 0 if parent is None else parent.depth + 1
+        self.name = name
+        self._parent: Builder | None = None  # for a loop's body, the builder around it
+        self._depth = 0
         self.operations: list[Operation] = []
         self._atoms: list[Any] = []  # for each operation, its variable or literal, or a list of variables
         self._parameters: set[str] = set()
@@ -47,7 +48,7 @@ class Builder:
         self._atoms.append(atom)
         return Value(self, len(self.operations) - 1, result)
 
-    def value(self, id: int) -> Value:
+    def _value(self, id: int) -> Value:
         """The result of the operation with this id."""
         return Value(self, id, self.operations[id].result)
 
@@ -61,10 +62,10 @@ class Builder:
             raise ProgramError(ErrorKind.InvalidOperation, message)
         outer = self._parent._own(x)
         if (outer.builder, outer.id) not in self._captured:
-            self._captured[outer.builder, outer.id] = self.input(self.free_name("outer"), outer.spec)
+            self._captured[outer.builder, outer.id] = self.input(self._free_name("outer"), outer.spec)
         return Value(self, self._captured[outer.builder, outer.id].id, x.spec)
 
-    def free_name(self, stem: str) -> str:
+    def _free_name(self, stem: str) -> str:
         """`stem`, with a number if a parameter has that name already."""
         numbered = (f"{stem}{number}" for number in itertools.count(len(self._parameters)))
         return next(name for name in itertools.chain([stem], numbered) if name not in self._parameters)
@@ -101,9 +102,9 @@ class Builder:
     def iota(self, spec: Spec, axis: str) -> Value:
         """A value whose elements are their positions along the named axis."""
         params = {"dtype": spec.dtype, "shape": spec.shape, "dimension": spec.axis(axis), "sharding": None}
-        return self.apply(lax.iota_p, [], params, spec.names)
+        return self._apply(lax.iota_p, [], params, spec.names)
 
-    def apply(
+    def _apply(
         self,
         primitive: Primitive,
         args: Sequence[Any],
@@ -144,7 +145,7 @@ class Builder:
         atom = self._atoms[results.id][index]
         return self._add(atom, choices[index], Kind.projection, "projection", operands=(results.id,), index=index)
 
-    def unpacked(self, result: Value) -> Any:
+    def _unpacked(self, result: Value) -> Any:
         """A value itself, or a tuple of its projections if it holds several results."""
         if isinstance(result.spec, Spec):
             return result
@@ -154,14 +155,17 @@ class Builder:
         """Add another program's operation, on new operands."""
         if op.eqn is not None:
             names = op.result.names if isinstance(op.result, Spec) else [result.names for result in op.result]
-            return self.apply(op.eqn.primitive, args, op.eqn.params, names, op.eqn.source_info)
+            return self._apply(op.eqn.primitive, args, op.eqn.params, names, op.eqn.source_info)
         if op.index is not None:
             return self.projection(args[0], op.index)
         return self.input(op.name, op.result) if op.kind is Kind.parameter else self.constant(op.value, op.result)
 
     def bind(self, primitive: Primitive, *args: Any, **params: Any) -> Any:
         """Add any Cotan primitive, which sees its operands' axes by position. Several results come as a tuple."""
-        return self.unpacked(self.apply(primitive, args, params))
+        if not isinstance(primitive, Primitive):
+            message = f"bind takes a primitive, such as lax.sin_p, but got {primitive!r:.100}. `call` takes a function."
+            raise ProgramError(ErrorKind.InvalidOperation, message)
+        return self._unpacked(self._apply(primitive, args, params))
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Add the operations of an ordinary Cotan function, or of a program, which sees axes by position."""
@@ -175,25 +179,24 @@ class Builder:
             message = f"A custom call needs a string and a 32-bit version, got {target!r:.100} and {version}."
             raise ProgramError(ErrorKind.InvalidOperation, message)
         params = {"target": target, "version": operator.index(version), "result": result.aval}
-        return self.apply(custom_call_p, operands, params, result.names)
+        return self._apply(custom_call_p, operands, params, result.names)
 
     def _body(self, name: str, body: Body, carries: Sequence[Value]) -> tuple[Program, list[Value]]:
         """A loop's body or condition as a program, and the outer values that it takes before the carries."""
-        inner = Builder(name, parent=self)
+        inner = Builder(name)
+        inner._parent, inner._depth = self, self._depth + 1
         args = [inner.input(f"carry{i}", Spec.of(x.spec.aval, x.names)) for i, x in enumerate(carries)]
-        outputs = inner.call(body, *args) if isinstance(body, Program) else body(inner, args)
-        program = inner.finish([outputs] if not isinstance(outputs, (list, tuple)) else outputs)
+        program = inner.finish(_results(body, inner, args))
         if not inner._captured:
             return program, []
         ordered = Builder(name)
         outer = [ordered.copy(op, []) for op in program.parameters[len(args) :]]
         own = [ordered.copy(op, []) for op in program.parameters[: len(args)]]
-        return ordered.finish(ordered.call(program, *own, *outer)), [self.value(id) for _, id in inner._captured]
+        return ordered.finish(ordered.call(program, *own, *outer)), [self._value(id) for _, id in inner._captured]
 
     def _step(self, name: str, body: Body, carries: Sequence[Value]) -> tuple[Program, list[Value]]:
         def matching(inner: Builder, args: list[Value]) -> list[Value]:
-            outputs = inner.call(body, *args) if isinstance(body, Program) else body(inner, args)
-            outputs = [outputs] if not isinstance(outputs, (list, tuple)) else outputs
+            outputs = _results(body, inner, args)
             if len(outputs) != len(args):
                 message = f"The body of {name} takes {len(args)} carries but returns {len(outputs)}."
                 raise ProgramError(ErrorKind.InvalidOperation, message)
@@ -203,7 +206,7 @@ class Builder:
         return self._body(name, matching, carries)
 
     def _carries(self, init: Any) -> list[Value]:
-        values = [self._own(x) for x in (init if isinstance(init, (list, tuple)) else [init])]
+        values = [self._own(x) for x in _listed(init)]
         return [x.astype(x.dtype) if x.spec.aval.weak_type else x for x in values]
 
     def scan(self, length: int, init: Any, body: Body) -> tuple[Value, ...]:
@@ -213,7 +216,7 @@ class Builder:
         carries = self._carries(init)
         step, outer = self._step("scan", body, carries)
         params = scan_params(step.jaxpr, operator.index(length), len(outer))
-        return self.unpacked(self.apply(lax.scan_p, outer + carries, params, [x.names for x in carries]))
+        return self._unpacked(self._apply(lax.scan_p, outer + carries, params, [x.names for x in carries]))
 
     def while_loop(self, cond: Body, body: Body, init: Any) -> tuple[Value, ...]:
         """The carries after repeating `body` for as long as `cond`, which gives one boolean, holds."""
@@ -225,23 +228,34 @@ class Builder:
         step, used = self._step("while_loop", body, carries)
         params = {"cond_jaxpr": test.jaxpr, "body_jaxpr": step.jaxpr, "cond_nconsts": len(tested)}
         params["body_nconsts"] = len(used)
-        return self.unpacked(self.apply(lax.while_p, tested + used + carries, params, [x.names for x in carries]))
+        return self._unpacked(self._apply(lax.while_p, tested + used + carries, params, [x.names for x in carries]))
 
     def finish(self, outputs: Value | Iterable[Value] | Mapping[str, Value]) -> Program:
         """The program that has these outputs. A mapping gives them names."""
         if isinstance(outputs, Mapping):
-            outputs = [self.apply(label_p, [x], {"name": str(name)}) for name, x in outputs.items()]
-        values = [self._own(x) for x in ([outputs] if isinstance(outputs, Value) else outputs)]
+            outputs = [self._apply(label_p, [x], {"name": str(name)}) for name, x in outputs.items()]
+        values = [self._own(x) for x in _listed(outputs)]
         if not all(isinstance(x.spec, Spec) for x in values):
             raise ProgramError(ErrorKind.InvalidOperation, "An output holds several results. Use `projection`.")
         # A rewrite's handlers can see a value under other names than its operation's.
-        ids = [x.id if x.names == self.value(x.id).names else x.reshape(x.spec).id for x in values]
+        ids = [x.id if x.names == self._value(x.id).names else x.reshape(x.spec).id for x in values]
         steps = list(zip(self.operations, self._atoms))
         consts = {atom: op.value for op, atom in steps if op.kind is Kind.constant and type(atom) is Var}
         invars = [atom for op, atom in steps if op.kind is Kind.parameter]
         eqns = [op.eqn for op in self.operations if op.eqn is not None]
         jaxpr = ClosedJaxpr(Jaxpr(consts, invars, [self._atoms[id] for id in ids], eqns), consts.values())
         return Program(self.name, jaxpr, self.operations, ids)
+
+
+def _listed(values: Any) -> list[Any]:
+    """Several values, or one, which may be an array or a number."""
+    if values is None:
+        raise ProgramError(ErrorKind.InvalidOperation, "Expected values, but got None. Does a body lack its `return`?")
+    return list(values) if isinstance(values, Iterable) and not hasattr(values, "shape") else [values]
+
+
+def _results(body: Body, builder: Builder, args: list[Value]) -> list[Any]:
+    return _listed(builder.call(body, *args) if isinstance(body, Program) else body(builder, args))
 
 
 def scan_params(body: ClosedJaxpr, length: int, num_consts: int = 0) -> dict[str, Any]:
@@ -262,13 +276,22 @@ def conformed(x: Value, wanted: Spec, what: str, by_name: bool = True) -> Value:
     return Value(x.builder, x.id, Spec.of(x.spec.aval, wanted.names))
 
 
+def _exactly(data: Any, spec: Spec) -> np.ndarray:
+    """The data in the spec's dtype. Floats may be rounded to other floats, but an integer must keep its value."""
+    with contextlib.suppress(OverflowError, TypeError, ValueError):
+        elements = quietly(np.array, data, spec.dtype, order="C")
+        if spec.aval.kind not in "biu" or np.array_equal(elements, data):
+            return elements
+    raise ProgramError(ErrorKind.DTypeMismatch, f"A constant of type {spec} cannot hold {data!r:.100}.")
+
+
 def _converted(data: Any, spec: Spec) -> ArrayImpl:
     if isinstance(data, ArrayImpl) and data.dtype == spec.dtype:
         elements = np.asarray(data._numpy())
     elif spec.aval.kind == "x":
         raise ProgramError(ErrorKind.DTypeMismatch, f"A constant of type {spec} must be made from keys of that dtype.")
     else:
-        elements = quietly(np.array, data, spec.dtype, order="C")
+        elements = _exactly(data, spec)
     if elements.shape != spec.shape and elements.shape != (spec.aval.size,):
         raise ProgramError(ErrorKind.ShapeMismatch, f"Data of shape {elements.shape} cannot have the type {spec}.")
     return ArrayImpl(spec.aval, elements if elements.shape == spec.shape else elements.reshape(spec.shape))
@@ -283,7 +306,7 @@ def _infer(primitive: Primitive, avals: list[ShapedArray], params: dict[str, Any
     except ProgramError:
         raise
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, AssertionError, RuntimeError) as error:
-        text = str(error).partition("\nAt ")[0]
+        text = without_user_line(error)
         clues = {"dtype": ErrorKind.DTypeMismatch, "rank": ErrorKind.RankMismatch, "shape": ErrorKind.ShapeMismatch}
         kind = next((kind for word, kind in clues.items() if word in text), ErrorKind.InvalidOperation)
         raise ProgramError(kind, f"{primitive.name} cannot be applied to {avals!s:.300}: {text}") from error
@@ -296,8 +319,8 @@ def _infer(primitive: Primitive, avals: list[ShapedArray], params: dict[str, Any
     return results, effects
 
 
-def define(name: str, specs: Mapping[str, Spec] | Sequence[Spec], body: Body) -> Program:
+def define(name: str, specs: Mapping[str, Spec] | Sequence[Spec] | Spec, body: Callable[..., Any]) -> Program:
     """The program that `body(builder, args)` builds. A mapping of specs names the parameters."""
     builder = Builder(name)
-    named = specs if isinstance(specs, Mapping) else {f"arg{position}": spec for position, spec in enumerate(specs)}
+    named = specs if isinstance(specs, Mapping) else {f"arg{number}": x for number, x in enumerate(_listed(specs))}
     return builder.finish(body(builder, [builder.input(*item) for item in named.items()]))

@@ -119,5 +119,15 @@ class CompilerCache:
         others = [item for item in functions.items() if item[0] not in own]
         self._functions, self._lowered = dict(others[-_KEPT_FUNCTIONS:]) | own, new
         self.current, self.current_prepared = executable, prepared
-        figures = changed, times, fresh, kept
-        return CacheUpdate(executable, prepared, not changed, bool(changed), *figures, source, variant)
+        return CacheUpdate(
+            executable,
+            prepared,
+            reused=not changed,
+            request_changed=bool(changed),
+            changed=changed,
+            times=times,
+            compiled_kernels=fresh,
+            reused_kernels=kept,
+            source=source,
+            variant=variant,
+        )

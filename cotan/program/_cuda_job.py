@@ -87,7 +87,7 @@ class CudaJob:
         def run(*inputs: Any) -> tuple[Any, ...]:
             check_arguments(program, inputs)
             results = code(
-                [buffer_on(parameter.checked(x), device) for parameter, x in zip(program.parameters, inputs)]
+                [buffer_on(parameter._checked(x), device) for parameter, x in zip(program.parameters, inputs)]
             )
             return tuple(DeviceArray(aval, x, device, None) for aval, x in zip(program.jaxpr.out_avals, results))
 

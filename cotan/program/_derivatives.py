@@ -137,21 +137,30 @@ def pullback(
     return _backward(lin, with_rules(lin.program, None, vjp_rules), bool(keep_primal_outputs), hooks)
 
 
-def _gradient(program: Program, wrt: Which, keep: bool, hooks: Hooks, jvp_rules: Rules, vjp_rules: Rules) -> Program:
+def _only_output(program: Program) -> Spec:
     specs = program.output_specs
-    if len(specs) != 1 or specs[0].shape or specs[0].aval.kind != "f":
-        kind = ErrorKind.InvalidOperation if len(specs) != 1 else ErrorKind.RankMismatch
-        kind = ErrorKind.DTypeMismatch if len(specs) == 1 and not specs[0].shape else kind
-        message = f"A gradient needs exactly one output, a float scalar, but {program.name} has {list(specs)}."
-        raise ProgramError(kind, f"{message} Use `pick`, or `pullback`.")
+    if len(specs) != 1:
+        kind = ErrorKind.InvalidOperation
+    elif specs[0].shape:
+        kind = ErrorKind.RankMismatch
+    elif specs[0].aval.kind != "f":
+        kind = ErrorKind.DTypeMismatch
+    else:
+        return specs[0]
+    message = f"A gradient needs exactly one output, a float scalar, but {program.name} has {list(specs)}."
+    raise ProgramError(kind, f"{message} Use `pick`, or `pullback`.")
+
+
+def _gradient(program: Program, wrt: Which, keep: bool, hooks: Hooks, jvp_rules: Rules, vjp_rules: Rules) -> Program:
+    value = _only_output(program)
     lin = linearize(program, wrt, hooks=hooks, jvp_rules=jvp_rules, vjp_rules=vjp_rules)
     # The rules have been applied, but a forward one may have passed tangents to a custom call.
     back = _backward(lin, with_rules(lin.program, None, vjp_rules, Kind.custom_call), keep, hooks).program
-    seed = hooked(define("seed", [], lambda b, _: b.constant(1, specs[0])), hooks, "seed")
+    seed = hooked(define("seed", [], lambda b, _: b.constant(1, value)), hooks, "seed")
     builder = Builder(f"{'value_and_grad' if keep else 'grad'}({program.name})")
     args = [builder.copy(op, []) for op in program.parameters]
     results = zip(builder.call(back, *args, *builder.call(seed)), back.output_names)
-    return builder.finish([x if name is None else builder.apply(label_p, [x], {"name": name}) for x, name in results])
+    return builder.finish([x if name is None else builder._apply(label_p, [x], {"name": name}) for x, name in results])
 
 
 def grad(

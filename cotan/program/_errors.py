@@ -3,7 +3,7 @@
 import enum
 from typing import Any
 
-from cotan._core.source import with_user_line
+from cotan._core.source import add_user_line
 
 
 class ErrorKind(enum.StrEnum):
@@ -40,7 +40,8 @@ class WireKind(enum.StrEnum):
 
 class _KindedError(Exception):
     def __init__(self, kind: Any, message: str) -> None:
-        super().__init__(message if "\nAt " in message else with_user_line(message))
+        super().__init__(message)
+        add_user_line(self)
         self.kind = kind
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -20,11 +20,12 @@ def sparse_cross_entropy(logits: Value, targets: Value, axis: str) -> Value:
     """
     position = logits.spec.axis(axis)
     others = [dim for dim in logits.dims if dim.name != axis]
-    if len(targets.dims) != len(others):
+    if set(targets.names) != {dim.name for dim in others}:
+        kind = ErrorKind.AxisNotFound if len(targets.dims) == len(others) else ErrorKind.RankMismatch
         message = f"The targets need exactly the axes of {logits.spec} other than {axis!r}, got {targets.spec}."
-        raise ProgramError(ErrorKind.RankMismatch, message)
+        raise ProgramError(kind, message)
     operands = [logits, targets.broadcast_to(others)]
-    return innermost(operands).apply(sparse_cross_entropy_p, operands, {"axis": position})
+    return innermost(operands)._apply(sparse_cross_entropy_p, operands, {"axis": position})
 
 
 def sparse_cross_entropy_mean(logits: Value, targets: Value, axis: str) -> Value:

@@ -109,7 +109,7 @@ class Operation:
             raise TypeError(f"The parameter {self.name!r} has no value of its own; the caller gives it one.")
         return self.value if self.index is None else args[0][self.index]
 
-    def checked(self, x: Any) -> Any:
+    def _checked(self, x: Any) -> Any:
         """An argument for this parameter, as an array of its type."""
         wanted = self.result.aval
         if type(x) in (int, float) and wanted.kind in ("iufc" if type(x) is int else "fc"):
@@ -122,10 +122,6 @@ class Operation:
             kind = ErrorKind.ShapeMismatch if x.aval.dtype == wanted.dtype else ErrorKind.DTypeMismatch
             raise ProgramError(kind, f"The parameter {self.name!r} has type {self.result}, but got {x.aval}.")
         return x
-
-    def with_params(self, changes: Mapping[str, Any]) -> "Operation":
-        """The same operation with some of its primitive's parameters replaced."""
-        return dataclasses.replace(self, eqn=self.eqn.replace(params={**self.eqn.params, **changes}))
 
     def __repr__(self) -> str:
         words = [self.name, *(f"%{operand}" for operand in self.operands)]

@@ -34,6 +34,11 @@ def _dtypes_in(jaxpr: Jaxpr) -> frozenset[Any]:
     return jaxpr.memo[_dtypes_in]
 
 
+def precision_of(program: "Program") -> contextlib.AbstractContextManager[Any]:
+    """A context for tracing or compiling a program, which turns on 64-bit types if it has any."""
+    return precision(_dtypes_in(program.jaxpr.jaxpr))
+
+
 def _chained(module: str, name: str) -> Callable[..., Any]:
     def method(self: "Program", *args: Any, **kwargs: Any) -> Any:
         return getattr(importlib.import_module(f"cotan.program.{module}"), name)(self, *args, **kwargs)
@@ -100,18 +105,14 @@ class Program:
         message = f"{self.name} has no {noun} {which!r}. It has {len(names)}: {list(names)}."
         raise ProgramError(ErrorKind.InvalidOperation, message)
 
-    def precision(self) -> contextlib.AbstractContextManager[Any]:
-        """A context for tracing or compiling the program, which turns on 64-bit types if it has any."""
-        return precision(_dtypes_in(self.jaxpr.jaxpr))
-
     def __call__(self, /, *args: Any, **named: Any) -> tuple[Any, ...]:
         """The outputs for these arrays. The program is compiled once, and works under Cotan's transformations."""
         rest = [op.name for op in self.parameters[len(args) :]]
         if len(args) > len(self.parameters) or sorted(named) != sorted(rest):
             message = f"{self.name} takes {[op.name for op in self.parameters]}, got {len(args)} and {list(named)}."
             raise ProgramError(ErrorKind.InvalidOperation, message)
-        with self.precision():
-            arrays = list(map(Operation.checked, self.parameters, [*args, *(named[name] for name in rest)]))
+        with precision_of(self):
+            arrays = list(map(Operation._checked, self.parameters, [*args, *(named[name] for name in rest)]))
             if not any(is_symbolic(*spec.shape) for spec in self.input_specs):
                 return tuple(jit_p.bind(*arrays, jaxpr=self.jaxpr, name=self.name))
             from cotan.lax._sized_call import call_for_shapes
@@ -126,7 +127,7 @@ class Program:
         for position, op in enumerate(self.operations):
             if op.id != position or not all(0 <= id < position for id in op.operands):
                 raise ProgramError(ErrorKind.InvalidOperation, f"{op} is out of order, or uses a later operation.")
-            if (derived := builder.copy(op, [builder.value(id) for id in op.operands]).spec) != op.result:
+            if (derived := builder.copy(op, [builder._value(id) for id in op.operands]).spec) != op.result:
                 raise ProgramError(ErrorKind.ShapeMismatch, f"The type of {op} should be {derived}.")
         if not all(0 <= id < len(self.operations) for id in self.outputs):
             raise ProgramError(ErrorKind.InvalidOperation, f"The outputs {self.outputs} are not all operations.")
@@ -138,11 +139,14 @@ class Program:
         return fingerprint(self)
 
     def fingerprint(self) -> str:
-        """A hash of the format's tag and the program's name, types, operations and constants."""
+        """A hash of the format's tag and the program's name, types, operations and constants.
+
+        Compare programs by this: `==` only tells whether two are the same object.
+        """
         return self._fingerprint
 
-    interpret, rewrite = _chained("_interpret", "interpret"), _chained("_interpret", "rewrite")
-    unroll, pick = _chained("_unroll", "unroll"), _chained("_interpret", "pick")
+    interpret, rewrite = _chained("_interpret", "interpret"), _chained("_rewriting", "rewrite")
+    unroll, pick = _chained("_unroll", "unroll"), _chained("_rewriting", "pick")
     jvp, linearize = _chained("_derivatives", "jvp"), _chained("_derivatives", "linearize")
     grad, value_and_grad = _chained("_derivatives", "grad"), _chained("_derivatives", "value_and_grad")
     vmap, dumps = _chained("_batching", "vmap"), _chained("_wire", "dumps")

@@ -10,9 +10,10 @@ from cotan.lax._builtin import Builtin, aval_of
 from cotan.lax._custom_call import ReverseRule
 from cotan.program._builder import Builder
 from cotan.program._errors import ErrorKind, ProgramError
-from cotan.program._interpret import Context, handler_for, replacement, rewrite_steps, under_result_names
+from cotan.program._interpret import Context, handler_for
 from cotan.program._operations import Operation
 from cotan.program._program import Program
+from cotan.program._rewriting import replacement, rewrite_steps, under_result_names
 from cotan.program._types import Spec
 from cotan.program._value import Value
 
@@ -37,7 +38,7 @@ class RuleContext(Context):
 
     def primal(self) -> Any:
         """The operation's own result."""
-        return self.builder.unpacked(self.builder.copy(self.op, self.primals))
+        return self.builder._unpacked(self.builder.copy(self.op, self.primals))
 
     def is_zero(self, position: int) -> bool:
         return self.zero_tangents[position]
@@ -138,7 +139,7 @@ def with_rules(program: Program, jvp_rules: Rules, vjp_rules: Rules, only: Any =
         specs = tuple(x.spec for x in under_result_names(op, ctx.args))
         params = {"op": op, "specs": specs, "forward": forward, "backward": backward}
         names = [spec.names for spec in _listed(op.result)]
-        results = ctx.builder.unpacked(ctx.builder.apply(ruled_p, ctx.args, params, names, op.eqn.source_info))
+        results = ctx.builder._unpacked(ctx.builder._apply(ruled_p, ctx.args, params, names, op.eqn.source_info))
         return results[0] if isinstance(op.result, Spec) else results
 
     return rewrite_steps(program, attach if jvp_rules or vjp_rules else None)
@@ -150,7 +151,7 @@ def without_rules(program: Program) -> Program:
     def detach(ctx: Context) -> Any:
         if ctx.op.primitive is not ruled_p:
             return None
-        results = _listed(ctx.builder.unpacked(ctx.builder.copy(ctx.op.params["op"], ctx.args)))
+        results = _listed(ctx.builder._unpacked(ctx.builder.copy(ctx.op.params["op"], ctx.args)))
         return [Value(x.builder, x.id, spec) for x, spec in zip(results, ctx.op.result)]
 
     return rewrite_steps(program, detach)

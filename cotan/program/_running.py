@@ -18,16 +18,15 @@ from cotan._core.sizes import is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, eval_trace, set_current_trace
 from cotan.program._errors import ErrorKind, ProgramError
-from cotan.program._program import Program
-from cotan.program._types import Spec
-from cotan.program._wire.values import _largest_byte
+from cotan.program._program import Program, precision_of
+from cotan.program._types import Spec, largest_byte
 
 
 @contextlib.contextmanager
 def compiling(program: Program) -> Iterator[None]:
     if not isinstance(program, Program):
         raise TypeError(with_user_line(f"Expected a Program, but got {program!r:.100}. See `from_function`."))
-    with program.precision(), set_current_trace(eval_trace), host, dispatch.without_collection():
+    with precision_of(program), set_current_trace(eval_trace), host, dispatch.without_collection():
         try:
             with config.debug_nans(False), config.debug_infs(False):
                 yield
@@ -48,7 +47,7 @@ def check_arguments(program: Program, inputs: Sequence[Any], outputs: Sequence[A
 def check_elements(inputs: Sequence[np.ndarray], avals: Sequence[Any]) -> None:
     """Raise a ValueError if raw memory holds bits that its type does not have, which could index out of bounds."""
     for number, (x, aval) in enumerate(zip(inputs, avals)):
-        if (largest := _largest_byte(aval)) < 255 and x.reshape(-1).view(np.uint8).max(initial=0) > largest:
+        if (largest := largest_byte(aval)) < 255 and x.reshape(-1).view(np.uint8).max(initial=0) > largest:
             raise ValueError(with_user_line(f"The input {number} has type {aval}, so no byte may exceed {largest}."))
 
 
@@ -113,13 +112,13 @@ class CpuExecutor:
         outputs = None if outputs is None else list(outputs)
         check_arguments(program, inputs, outputs)
         code, arrays = self._code_for(map(np.shape, inputs)), []
-        with program.precision():
+        with precision_of(program):
             for parameter, x, aval in zip(program.parameters, inputs, code.in_avals):
                 is_ready = type(x) is np.ndarray and x.flags.c_contiguous and x.flags.aligned
                 is_ready = is_ready and x.shape == aval.shape and aval.kind != "x" and x.dtype == aval.dtype
                 if not is_ready and aval is not parameter.result.aval:
                     parameter = dataclasses.replace(parameter, result=Spec.of(aval, parameter.result.names))
-                arrays.append(x if is_ready else parameter.checked(x)._numpy())
+                arrays.append(x if is_ready else parameter._checked(x)._numpy())
         check_elements(arrays, code.in_avals)
         if outputs is None:
             return tuple(map(ArrayImpl, code.out_avals, code(arrays)))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cotan._core.array import ArrayImpl
-from cotan._core.source import with_user_line
+from cotan._core.source import add_user_line
 from cotan.program._errors import WireError, WireKind
 from cotan.program._running import CpuExecutor, check_elements, check_outputs_apart
 from cotan.program._types import Dim, Spec
@@ -36,7 +36,8 @@ class SessionError(RuntimeError):
     """A session's call has failed. `status` is a `Status`, and `__cause__` the error behind it, if there is one."""
 
     def __init__(self, status: Status, message: str) -> None:
-        super().__init__(message if "\nAt " in message else with_user_line(message))
+        super().__init__(message)
+        add_user_line(self)
         self.status = status
 
     def __reduce__(self) -> tuple[Any, ...]:

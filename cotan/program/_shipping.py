@@ -18,7 +18,7 @@ from cotan.program._header import header, identifier
 from cotan.program._options import CompileOptions
 from cotan.program._reading import as_program
 from cotan.program._running import compiling
-from cotan.program._wire.values import _largest_byte
+from cotan.program._types import largest_byte
 
 
 class Built(NamedTuple):
@@ -67,7 +67,7 @@ def build(
     name, command = identifier(name or program.name), linker or _default_linker(target)
     with compiling(program), config.num_threads(options.threads or config.settings.cotan_num_threads):
         lowering = Lowering(program.jaxpr, (), target)
-        code = standalone.object_file(lowering, name, list(map(_largest_byte, program.jaxpr.in_avals)))
+        code = standalone.object_file(lowering, name, list(map(largest_byte, program.jaxpr.in_avals)))
     with tempfile.TemporaryDirectory() as scratch:
         files = [Path(scratch, file) for file in (f"{name}.h", f"{name}.o", f"lib{name}.so")]
         files[0].write_text(header(program, name, lowering.plan.variables, target.cpu))

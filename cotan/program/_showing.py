@@ -5,6 +5,7 @@ from typing import Any
 
 from cotan._backends.cpu.target import named_target
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr
+from cotan._core.source import without_user_line
 from cotan._core.tables import printable, table
 from cotan.program._operations import Kind, Operation
 from cotan.program._options import CompileOptions
@@ -46,7 +47,7 @@ def _kernels(program: Program, backend: str, options: CompileOptions) -> str:
     try:
         prepared = prepare(program, backend, options)
     except (TypeError, ValueError, NotImplementedError) as error:  # the rest is worth showing all the same
-        return "It cannot be compiled: " + printable(str(error).partition("\nAt ")[0])
+        return "It cannot be compiled: " + printable(without_user_line(error))
     rows: list[tuple[Any, ...]] = [("item", "blocks", "threads", "schedule", "entry", "operations")]
     for x in prepared.kernels:
         geometry = [count if type(count) is int else "varies" for count in x.launch_geometry]

@@ -58,8 +58,8 @@ class _Importer:
                 return self.run(eqn.params["jaxpr"], args)
             if getattr(primitive, "elementwise", False):
                 args = [self.spread(x, eqn) for x in args]
-        result = self.builder.apply(primitive, args, eqn.params, source=eqn.source_info)
-        return self.builder.unpacked(result) if primitive.multiple_results else [result]
+        result = self.builder._apply(primitive, args, eqn.params, source=eqn.source_info)
+        return self.builder._unpacked(result) if primitive.multiple_results else [result]
 
     def spread(self, x: Value, eqn: JaxprEqn) -> Value:
         """An operand without the axes of size 1 that `lax` would stretch, since an axis name has one extent."""
@@ -67,7 +67,7 @@ class _Importer:
         if x.shape in ((), shape):
             return x
         params = {"shape": shape, "broadcast_dimensions": tuple(range(len(shape))), "sharding": None}
-        return self.builder.apply(lax.broadcast_in_dim_p, [x], params, source=eqn.source_info)
+        return self.builder._apply(lax.broadcast_in_dim_p, [x], params, source=eqn.source_info)
 
 
 def add_jaxpr(builder: Builder, jaxpr: ClosedJaxpr, args: Sequence[Value], flatten: bool = True) -> list[Value]:
@@ -159,14 +159,14 @@ def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
 def from_function(function: Callable[..., Any], *specs: Any, name: str | None = None) -> Program:
     """The program of an ordinary Cotan function, whose parameters get the names of the function's.
 
-    Each spec is a `Spec`, anything with a shape and a dtype, or a pytree of those, which gives a parameter for each
+    Each spec is a `Spec`, an example such as an array or a number, or a pytree of those, with a parameter for each
     leaf. The outputs are the leaves of the result; those of a flat dictionary are named by its keys.
     """
     from cotan.tree_util import keystr, tree_flatten_with_path
 
     builder = Builder(function_name(function) if name is None else name)
     args = [
-        builder.input(builder.free_name(stem + keystr(path)), as_spec(leaf))
+        builder.input(builder._free_name(stem + keystr(path)), as_spec(leaf))
         for stem, tree in zip(_parameter_names(function, len(specs)), specs)
         for path, leaf in tree_flatten_with_path(tree)[0]
     ]

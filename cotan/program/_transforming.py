@@ -6,9 +6,9 @@ from typing import Any
 from cotan._core.staging import trace_closed
 from cotan.interpreters import partial_eval as pe
 from cotan.program._builder import Builder, conformed
-from cotan.program._interpret import rewrite_steps
 from cotan.program._primitives import label_p
-from cotan.program._program import Program
+from cotan.program._program import Program, precision_of
+from cotan.program._rewriting import rewrite_steps
 from cotan.program._tracing import add_jaxpr
 from cotan.program._types import Spec
 
@@ -29,15 +29,15 @@ def staged(
     source: Program, stage: str, function: Callable[..., Sequence[Any]], inputs: list[Port], outputs: list[Port]
 ) -> Program:
     """The program of a flat function that transforms `source`, without the operations that nothing needs."""
-    with source.precision():
+    with precision_of(source):
         jaxpr = trace_closed(function, [spec.aval for _, spec in inputs])
         jaxpr = pe.dce_closed_jaxpr(jaxpr, [True] * len(jaxpr.outvars), True)[0]
     builder = Builder(f"{stage}({source.name})")
-    args = [builder.input(builder.free_name(name), spec) for name, spec in inputs]
+    args = [builder.input(builder._free_name(name), spec) for name, spec in inputs]
     results = []
     for x, (name, spec) in zip(add_jaxpr(builder, jaxpr, args), outputs, strict=True):
         x = conformed(x, spec, f"An output of {builder.name}", by_name=False)
-        results.append(x if name is None else builder.apply(label_p, [x], {"name": name}))
+        results.append(x if name is None else builder._apply(label_p, [x], {"name": name}))
     return builder.finish(results)
 
 

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from cotan._core import dtypes
+from cotan._core.array import typeof
 from cotan._core.avals import ShapedArray, canonicalize_shape
+from cotan._core.source import with_user_line
 from cotan._core.typing import DType, DTypeLike, Shape
 from cotan.program._errors import ErrorKind, ProgramError
 
@@ -84,6 +86,13 @@ def check_size(shape: Shape, itemsize: int = 1) -> None:
         raise ProgramError(ErrorKind.SizeOverflow, f"A symbolic size can be {_LONGEST_SIZE} characters long at most.")
     if math.prod(n for n in shape if type(n) is int and n) * max(itemsize, 1) >= MAX_BYTES:
         raise ProgramError(ErrorKind.SizeOverflow, f"A value of shape {shape} would take 2**56 bytes or more.")
+
+
+def largest_byte(aval: ShapedArray) -> int:
+    """Booleans and the narrowest numbers leave the top of their byte clear, and bounds checks rely on that."""
+    if aval.kind == "b":
+        return 1
+    return (1 << dtypes.itemsize_bits(aval.dtype)) - 1 if dtypes.is_small(aval.dtype) else 255
 
 
 class Spec:
@@ -167,12 +176,12 @@ def spec(dtype: DTypeLike, /, **extents: Any) -> Spec:
 
 
 def as_spec(x: Any) -> Spec:
-    """A spec itself, or one with made-up names for anything that has a shape and a dtype."""
+    """A spec itself, or one with made-up names for a number or anything that has a shape and a dtype."""
     if isinstance(x, Spec):
         return x
-    aval = getattr(x, "aval", x)
+    aval = typeof(x) if isinstance(x, (int, float, complex)) else getattr(x, "aval", x)
     if isinstance(aval, ShapedArray):
         return Spec.of(aval)
     if not hasattr(x, "shape") or not hasattr(x, "dtype"):
-        raise TypeError(f"Expected a Spec, or something with a shape and a dtype, but got {x!r:.100}.")
+        raise TypeError(with_user_line(f"Expected a Spec, or something with a shape and a dtype, but got {x!r:.100}."))
     return Spec.of(ShapedArray(x.shape, dtypes.checked(x.dtype), getattr(x, "weak_type", False)))

@@ -9,8 +9,9 @@ from cotan._core.lists import split_list
 from cotan.lax._creation import zeros
 from cotan.program._builder import conformed
 from cotan.program._errors import ErrorKind, ProgramError
-from cotan.program._interpret import Context, rewrite
+from cotan.program._interpret import Context
 from cotan.program._program import Program
+from cotan.program._rewriting import rewrite
 from cotan.program._tracing import body_program
 
 _MOST_OPERATIONS = 1 << 20

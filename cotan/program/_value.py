@@ -82,7 +82,7 @@ class Value:
         raise TypeError(f"{self} has no truth value while its program is being built. Use `select` or `while_loop`.")
 
     def _apply(self, primitive: Primitive, args: Sequence["Value"], params: Any, names: Any = None) -> "Value":
-        return innermost(args).apply(primitive, args, params, names)
+        return innermost(args)._apply(primitive, args, params, names)
 
     def _axes(self, *groups: Axes) -> tuple[int, ...]:
         names = [name for group in groups for name in (group if isinstance(group, (list, tuple)) else [group])]
@@ -233,7 +233,7 @@ _NO_PROMISES = {"unique_indices": False, "indices_are_sorted": False, "mode": FI
 
 def innermost(values: Sequence[Value]) -> "Builder":
     """Where an operation on these values belongs: a loop's body may use the values of the builders around it."""
-    return max((x.builder for x in values), key=lambda builder: builder.depth)
+    return max((x.builder for x in values), key=lambda builder: builder._depth)
 
 
 def _check_extent(dim: Dim, extent: Any) -> None:

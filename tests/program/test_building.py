@@ -110,6 +110,10 @@ def test_operations_match_axes_by_name(expression, names, expected):
         ("embedding(x, y, 'a')", "DTypeMismatch"),
         ("sparse_cross_entropy(x, x.sum('b'), 'b')", "DTypeMismatch"),
         ("b.while_loop(lambda _, c: c[0].sum(), lambda _, c: c, x)", "DTypeMismatch"),
+        ("b.constant([1.5, 2], spec(i32, n=2))", "DTypeMismatch"),
+        ("b.constant(2**40, spec(i32))", "DTypeMismatch"),
+        ("b.constant(b.constant, spec(f32))", "DTypeMismatch"),
+        ("b.full(spec(bool, n=2), 2)", "DTypeMismatch"),
         ("spec('U3')", "DTypeMismatch"),
         ("x.transpose('a')", "RankMismatch"),
         ("sparse_cross_entropy(x, ids, 'b')", "RankMismatch"),
@@ -117,6 +121,9 @@ def test_operations_match_axes_by_name(expression, names, expected):
         ("b.full(spec(f32, m=2**40), 1) * b.full(spec(f32, n=2**40), 1)", "SizeOverflow"),
         ("x + Builder('other').input('x', x.spec)", "InvalidOperation"),
         ("b.input('x', x.spec)", "InvalidOperation"),
+        ("None", "InvalidOperation"),
+        ("b.scan(1, x, lambda _, c: None)", "InvalidOperation"),
+        ("b.bind(lax.sin, x)", "InvalidOperation"),
         ("b.bind(lax.transpose_p, x)", "InvalidOperation"),
     ],
 )
@@ -124,6 +131,16 @@ def test_a_faulty_operation_raises_at_once(expression, kind):
     with pytest.raises(ProgramError, match="\nAt ") as caught:
         built(expression)
     assert caught.value.kind == kind == pickle.loads(pickle.dumps(caught.value)).kind
+
+
+def test_an_error_from_a_dataclass_has_the_users_line():
+    with pytest.raises(ProgramError, match="\nAt .*test_building.py"):
+        Dim("", 1)
+
+
+def test_one_spec_or_output_needs_no_list_and_a_number_is_an_example():
+    assert_close(define("one", spec(f32, a=2, b=3), lambda b, args: X)(Y[:2]), (X,))
+    assert_close(cp.from_function(lambda x, rate: x * rate, X, 0.1)(X, 3.0), (3 * X,))
 
 
 def test_types_compare_by_name_and_order():

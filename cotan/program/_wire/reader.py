@@ -8,6 +8,7 @@ from typing import Any
 from cotan import lax
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.primitive import Primitive
+from cotan._core.source import without_user_line
 from cotan._core.trace import state
 from cotan.program._builder import Builder, scan_params
 from cotan.program._errors import ErrorKind, ProgramError, WireError, WireKind
@@ -79,7 +80,7 @@ class _Reader(ValueSource):
         id, count = self.u32(), len(self.builder.operations)
         if id >= count:
             raise WireError(WireKind.InvalidReference, f"Operation {id} is used when only {count} are defined.")
-        return self.builder.value(id)
+        return self.builder._value(id)
 
     def operands(self, count: int | None = None) -> list[Value]:
         count = self.u32() if count is None else count
@@ -140,7 +141,7 @@ class _Reader(ValueSource):
             invalid(f"unstack of {args[0].spec} has names for {len(names)} results")
         if "axis_index_groups" in params or "perm" in params:
             _check_collective(primitive.name, params)
-        self.builder.apply(primitive, args, portable.from_plain(primitive, params, [x.spec.aval for x in args]), names)
+        self.builder._apply(primitive, args, portable.from_plain(primitive, params, [x.spec.aval for x in args]), names)
 
 
 def _check_collective(name: str, params: dict[str, Any]) -> None:
@@ -176,6 +177,6 @@ def loads(data: bytes | bytearray | memoryview) -> Program:
     except RecursionError:
         raise WireError(WireKind.TooLarge, "The program nests too deeply to be read.") from None
     except Exception as error:  # a mesh, a symbolic size or a rule has refused what the data says about it
-        problem = str(error).partition("\nAt ")[0].rstrip(".")
+        problem = without_user_line(error).rstrip(".")
         message = f"These bytes are not a valid program: before offset {reader.position}, {problem:.300}."
         raise WireError(WireKind.InvalidArtifact, message) from error

@@ -15,7 +15,7 @@ from cotan._core.sharding import NamedSharding
 from cotan._core.sizes import is_symbolic
 from cotan._core.typing import DType, Shape
 from cotan.program._errors import ErrorKind, ProgramError, WireError, WireKind
-from cotan.program._types import MAX_RANK, Names, Spec, check_size
+from cotan.program._types import MAX_RANK, Names, Spec, check_size, largest_byte
 from cotan.program._wire import records
 from cotan.program._wire.stream import MAX_VALUE_DEPTH, Sink, Source, invalid, not_storable
 
@@ -70,13 +70,6 @@ def _dtype_code(dtype: DType) -> int:
     return DTYPES.index(name)
 
 
-def _largest_byte(aval: ShapedArray) -> int:
-    """Booleans and the narrowest numbers leave the top of their byte clear, and bounds checks rely on that."""
-    if aval.kind == "b":
-        return 1
-    return (1 << dtypes.itemsize_bits(aval.dtype)) - 1 if dtypes.is_small(aval.dtype) else 255
-
-
 def _check_depth(depth: int) -> None:
     if depth > MAX_VALUE_DEPTH:
         raise WireError(WireKind.TooLarge, f"Stored data can nest {MAX_VALUE_DEPTH} deep at most.")
@@ -126,7 +119,7 @@ class ValueSink(Sink):
     def array(self, spec: Spec, array: ArrayImpl) -> None:
         self.spec(spec)
         if spec.aval.nbytes:
-            raw, largest = np.ascontiguousarray(array._numpy()).reshape(-1).view(np.uint8), _largest_byte(spec.aval)
+            raw, largest = np.ascontiguousarray(array._numpy()).reshape(-1).view(np.uint8), largest_byte(spec.aval)
             self.chunks.append((raw if largest == 255 else np.minimum(raw, 1) if largest == 1 else raw & largest).data)
 
     def value(self, x: Any, depth: int = 0) -> None:
@@ -226,7 +219,7 @@ class ValueSource(Source):
         if is_symbolic(*aval.shape):
             invalid(f"a constant has the symbolic type {spec}")
         raw = np.frombuffer(self.take(aval.nbytes), np.uint8)
-        if (largest := _largest_byte(aval)) < 255 and raw.max(initial=0) > largest:
+        if (largest := largest_byte(aval)) < 255 and raw.max(initial=0) > largest:
             invalid(f"a constant of type {spec} holds bits that its dtype does not have")
         elements = np.empty(aval.shape, aval.storage)
         if aval.nbytes:

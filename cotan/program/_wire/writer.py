@@ -9,6 +9,7 @@ from typing import Any
 
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, jaxprs_in_params
+from cotan._core.source import without_user_line
 from cotan._core.trace import state
 from cotan.interpreters import mlir
 from cotan.lax._custom_call import CustomCall
@@ -16,7 +17,7 @@ from cotan.program._builder import Builder, scan_params
 from cotan.program._errors import WireError, WireKind
 from cotan.program._naming import result_names
 from cotan.program._operations import PRIMITIVES_OF, Kind, Operation
-from cotan.program._program import Program
+from cotan.program._program import Program, precision_of
 from cotan.program._tracing import body_program, body_scope
 from cotan.program._types import Spec
 from cotan.program._wire import catalogue, layouts, portable, stream
@@ -125,7 +126,7 @@ def _expanded(program: Program) -> Program:
             continue
         single = isinstance(op.result, Spec)
         names = [spec.names for spec in ([op.result] if single else op.result)]
-        result = builder.apply(call[0], args, call[1], names, op.eqn.source_info)
+        result = builder._apply(call[0], args, call[1], names, op.eqn.source_info)
         values.append(builder.projection(result, 0) if single else result)
     return builder.finish([values[id] for id in program.outputs])
 
@@ -173,7 +174,7 @@ class _GraphSink(ValueSink):
         except WireError as error:
             if not self.writer.lenient:
                 if error.kind is WireKind.NotStorable and _is_innermost(op):
-                    error.args = (error.args[0].partition("\nAt ")[0] + f"\nAt {op.eqn.source_info}.",)
+                    error.args = (without_user_line(error) + f"\nAt {op.eqn.source_info}.",)
                 raise
             del self.chunks[start:]
             self.string(repr((op, _token(op.primitive), _token(op.value), _token(list(op.params.items())))))
@@ -265,10 +266,10 @@ def dumps(program: Program) -> bytes:
     """The program in the wire format. Equal programs give equal bytes, in any process."""
     if not isinstance(program, Program):
         raise TypeError(f"dumps takes a Program, got {type(program).__name__}. Make one with from_function.")
-    with program.precision():
+    with precision_of(program):
         return b"".join([*_header(program), *Writer(lenient=False).graph(program).pieces({})])
 
 
 def fingerprint(program: Program) -> str:
-    with program.precision():
+    with precision_of(program):
         return hashlib.sha256(b"".join([*_header(program), Writer(lenient=True).graph(program).digest])).hexdigest()
