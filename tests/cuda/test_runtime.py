@@ -77,6 +77,15 @@ def test_elements_come_back_as_they_went(gpu, dtype, shape):
         assert y.dtype == dtype and np.array_equal(y, value)
 
 
+@pytest.mark.parametrize("send", [jax.device_put, jnp.asarray, jnp.abs, jax.jit(jnp.abs)])
+@pytest.mark.parametrize("size", [10, 1 << 15])
+def test_a_host_array_may_be_overwritten_as_soon_as_it_has_been_sent(gpu, send, size):
+    batch = np.ones(size, np.float32)
+    sent = send(batch)
+    batch[:] = 2
+    assert_array_equal(sent, np.ones(size))
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -196,9 +205,9 @@ def test_a_repeated_step_is_one_launch_of_one_graph(calls):
 @only_simulated
 def test_a_product_in_a_loop_is_captured_once_for_new_addresses(calls):
     power = jax.jit(lambda x: lax.fori_loop(0, 8, lambda _, y: jnp.abs(y @ x), jnp.eye(64)))
-    for n, x in enumerate([n * jnp.eye(64) for n in range(4)]):
+    for n, x in enumerate([2**n * jnp.eye(64) for n in range(4)]):
         calls.clear()
-        assert_array_equal(power(x), n**8 * np.eye(64))
+        assert_array_equal(power(x), 256**n * np.eye(64))
     assert calls["cuGraphExecChildGraphNodeSetParams"] == 8 and calls["cuStreamBeginCapture"] <= 2
 
 
