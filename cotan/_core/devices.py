@@ -7,9 +7,9 @@ import re
 import threading
 from typing import Any, NamedTuple
 
-from cotan._core.source import warn
 from cotan._core import hooks
 from cotan._core.config import Option, renew_keys, settings
+from cotan._core.source import warn
 
 _COUNT_FLAG = r"--xla_force_host_platform_device_count=(\d+)"
 _ALIASES = {"gpu": "cuda"}

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cotan._core.source import warn
 from cotan import numpy as jnp
 from cotan._core.array import Array
+from cotan._core.source import warn
 from cotan._core.typing import ArrayLike
 from cotan.experimental.sparse import _layout, _ordering, _primitives
 from cotan.experimental.sparse._base import SparseEfficiencyError, SparseEfficiencyWarning, refuse

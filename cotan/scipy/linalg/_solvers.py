@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from cotan._core.source import warn
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core.array import Array
+from cotan._core.source import warn
 from cotan._core.typing import ArrayLike
 from cotan.lax.linalg import _lu
 from cotan.lax.linalg._matrix import (

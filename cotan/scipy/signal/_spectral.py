@@ -110,9 +110,7 @@ def _segments_of(x: Array, window: Any, nperseg: int | None, noverlap: int | Non
     if isinstance(window, (str, tuple)):
         nperseg = 256 if nperseg is None else nperseg
         if nperseg > available:
-            warn(
-                f"nperseg={nperseg} is greater than input_length={available}, using nperseg={available}"
-            )
+            warn(f"nperseg={nperseg} is greater than input_length={available}, using nperseg={available}")
             nperseg = available
     values = _window(window, nperseg, x.dtype)
     if values.size > available:
