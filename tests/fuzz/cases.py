@@ -82,7 +82,7 @@ class Case(NamedTuple):
             rng = random.Random(seed)
             y = random_programs.symbolic_step(rng, rng.choice(values[-2:]), values, lengths)
             values += [y] * (symbolic.evaluate(_plain(y.size), sizes) <= 4 * self.limit)
-        return {"equal": values[-2:]}
+        return {"equal": [values[-2:], values[-1] + values[-1].size % 5]}
 
     def simpler(self):
         """Cases that are a little simpler than this one, the boldest first."""

@@ -36,8 +36,12 @@ def _on_one_device(library, **members):
 
         return mapped
 
-    lax = _overridden(library.lax, with_sharding_constraint=lambda x, sharding: x)
-    return {"cotan": _overridden(library, shard_map=shard_map, **members), "jnp": library.numpy, "lax": lax}
+    stay = lambda x, sharding: x
+    return {
+        "cotan": _overridden(library, shard_map=shard_map, device_put=stay, **members),
+        "lax": _overridden(library.lax, with_sharding_constraint=stay),
+        "jnp": library.numpy,
+    }
 
 
 def _vmap_as_loop(function, in_axes=0, axis_name=None):

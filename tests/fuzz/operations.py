@@ -251,8 +251,8 @@ def wrapped(p, rng, x):
     if way == 4:
         size, axes = rng.randint(1, 4), [rng.randint(0, x.ndim), rng.choice([None, 0, 1])]
         other = p.shaped(rng.choice([(3,), x.shape[-1:]]), "float32")
-        stacks = [y if n is None else p.shaped((*y.shape[:n], size, *y.shape[n:]), y.dtype) for y, n in zip([x, other], axes)]  # fmt: skip
-        return cotan.vmap(inner, axes)(*stacks)
+        stacked = lambda y, n: y if n is None else p.shaped((*y.shape[:n], size, *y.shape[n:]), y.dtype)
+        return cotan.vmap(inner, axes)(*map(stacked, [x, other], axes))
     return lax.cond(p.indices((), 1) > 0, again, lambda y: y[::-1], x)
 
 
@@ -268,7 +268,7 @@ def _collective(rng, x, name, size):
     choices = [
         lambda: rng.choice([lax.psum, lax.pmax, lax.pmin])(x, name) - x,
         lambda: lax.ppermute(x, name, list(enumerate(rng.sample(range(size), size)))),
-        lambda: lax.all_gather(x, name)[rng.randrange(size)] + x,
+        lambda: lax.all_gather(x, name, to=rng.choice(["varying", "invarying"]))[rng.randrange(size)] + x,
         lambda: lax.all_to_all(jnp.stack([x + n for n in range(size)]), name, 0, 0)[rng.randrange(size)],
         lambda: lax.psum_scatter(jnp.stack([x + n for n in range(size)]), name),
         lambda: x + lax.axis_index(name).astype(x.dtype),
@@ -299,7 +299,8 @@ def named_axis(p, rng, x):
 
 
 def constrain(p, rng, x):
-    return lax.with_sharding_constraint(x, random_sharding(rng, p.mesh, x.shape)) if p.mesh else x
+    place = rng.choice([lax.with_sharding_constraint, lax.with_sharding_constraint, cotan.device_put])
+    return place(x, random_sharding(rng, p.mesh, x.shape)) if p.mesh else x
 
 
 def small_tangent(x):

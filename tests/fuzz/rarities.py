@@ -73,4 +73,13 @@ def ragged_exchange(x):
         n, ones = lax.axis_index("i"), jnp.ones(2, "int32")
         return lax.ragged_all_to_all(rows, -rows, jnp.arange(2, dtype="int32"), ones, ones * n, ones, axis_name="i")
 
-    return cotan.vmap(member, axis_name="i")(jnp.resize(x, (2, 3, x.shape[-1])))
+    rows = jnp.resize(x, (2, 3, x.shape[-1]))
+    return cotan.vmap(member, axis_name="i")(rows)
+
+
+def onto_winners(x, y):
+    scalar = np.zeros((), x.dtype)
+    select, scatter = (cotan.make_jaxpr(f)(scalar, scalar).jaxpr for f in (lax.ge, lax.add))
+    functions = {"select_jaxpr": select, "select_consts": (), "scatter_jaxpr": scatter, "scatter_consts": ()}
+    windows = {"window_dimensions": (3,), "window_strides": (1,), "padding": ((1, 1),)}
+    return lax.select_and_scatter_p.bind(x.ravel(), y.ravel(), scalar, **functions, **windows)

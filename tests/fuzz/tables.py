@@ -1,9 +1,10 @@
 """The expressions that probes evaluate.
 
-x, y and z are between -3 and 3, or are special values; u, v and w are positive; t is between 0 and 1; n is a small whole
-number; i has wild indices. The matrix a is well conditioned, s is also positive definite, and b is a right-hand side.
-The matrix m is mostly zeros, and q is a sequence that is long enough for attention to work in tiles.
-`axis` is one of x's, `other` is any dtype, and `flag` is true or false.
+- x, y and z are between -3 and 3, or are special values; i has wild indices.
+- u, v and w are positive, t is between 0 and 1, and n is a small whole number.
+- The matrix a is well conditioned, s is also positive definite, b is a right-hand side, and m is mostly zeros.
+- q is a sequence that is long enough for attention to work in tiles.
+- `axis` is one of x's, `other` is any dtype, and `flag` is true or false.
 """
 
 import re
@@ -44,7 +45,8 @@ _ELEMENTARY = (
 
 GROUPS = {
     "any": _exact("biufc", """
-        lax.select(lax.eq(x, y), x, z); lax.ne(x, y); lax.stop_gradient(lax.copy_p.bind(x)); jnp.concatenate([x, y], axis).T
+        lax.select(lax.eq(x, y), x, z); lax.ne(x, y); lax.stop_gradient(lax.copy_p.bind(x))
+        jnp.concatenate([x, y], axis).T
         lax.pad(x, y.ravel()[0], [(1, 1, flag)] * x.ndim); x.at[i].get(mode="clip"); x.at[i].set(y[0], mode="drop")
         lax.dynamic_slice_in_dim(x, i[0], 1, axis); lax.dynamic_update_slice_in_dim(x, y[:1], i[0], 0)
         """),
@@ -94,11 +96,11 @@ GROUPS = {
         most=100),
     "layers": Group(_REAL, "norm", """
         cotan.nn.softmax(x, axis); cotan.nn.log_softmax(x * y, axis); cotan.nn.standardize(x, axis, epsilon=1.0)
-        cotan.nn.gelu(x, flag) * cotan.nn.relu(y); jnp.var(u, axis); lax.cumlogsumexp(x, axis, flag); jnp.tanh(a / 64) @ b
+        cotan.nn.gelu(x, flag) * cotan.nn.relu(y); jnp.var(u, axis); lax.cumlogsumexp(x, axis, flag)
         lax.cumprod(t, axis, flag); jnp.prod(1 + x / x.size, axis); x.max(axis) * u.max(axis)
-        jnp.sort(x, axis) * y; jnp.sum(jnp.exp(x) * u, axis); cotan.nn.logsumexp(x, axis)
+        jnp.sort(x, axis) * y; jnp.sum(jnp.exp(x) * u, axis); cotan.nn.logsumexp(x, axis); jnp.tanh(a / 64) @ b
         lax.reduce_window(x, -np.inf, lax.max, (2,) * x.ndim, (1 + flag,) * x.ndim, "SAME")
-        lax.reduce_window(t, np.ones((), t.dtype), lambda *xs: xs[0] * xs[1], (2,) + (1,) * (x.ndim - 1), (1,) * x.ndim, "SAME")
+        lax.reduce_window(t, np.ones((), t.dtype), lax.mul, (2,) + (1,) * (t.ndim - 1), (1,) * t.ndim, "SAME")
         """, smooth=True),
     "fft": Group(_REAL, "norm", """
         jnp.fft.rfft(x, axis=axis); jnp.fft.fft(lax.complex(x, y), axis=axis); jnp.fft.ifft2(lax.complex(b, b * b))
@@ -124,7 +126,7 @@ GROUPS = {
         """, smooth=True, portable=False),
     "rare calls": Group(_REAL, "norm", """
         rarities.in_blocks(x, y); rarities.with_effects(x); rarities.with_lean_forward_rule(x)
-        rarities.attention_gradients(q, flag); rarities.ragged_exchange(x)
+        rarities.attention_gradients(q, flag); rarities.ragged_exchange(x); rarities.onto_winners(x, y)
         """, portable=False, transforms=False),
     "sparse": Group(_REAL, "norm", """
         sparse.BCOO.fromdense(m, nse=m.size).T.sort_indices().sum_duplicates(nse=m.size).todense()
@@ -146,6 +148,6 @@ GROUPS = {
         """, most=300),
     "stored": Group("float32", "norm", ";".join(
         f'rarities.stored("{name}")' for name in
-        "pooling_derivatives scatter_apply algorithm while_derivative remat barriers custom root linear_solve random generators pivots "
-        "pivoted counters ref wrappers tokens sparse attention".split()), portable=False, transforms=False),
+        "pooling_derivatives scatter_apply algorithm while_derivative remat barriers custom root linear_solve random "
+        "generators pivots pivoted counters ref wrappers tokens".split()), portable=False, transforms=False),
 }  # fmt: skip

@@ -24,8 +24,7 @@ _IMPORTS = {
     "small_cotangent": "from fuzz.operations import small_cotangent",
     "special_values": "from fuzz.probes import special_values",
     "mesh_of": "from meshes import mesh_of",
-    "small": "from random_programs import small",
-    "whole_numbers": "from random_programs import whole_numbers",
+    "whole_numbers": "from random_programs import small, whole_numbers",
     "cotan": "import cotan",
     "jnp": "import cotan.numpy as jnp",
     "lax": "from cotan import lax",
@@ -93,6 +92,7 @@ class Transcript:
 
     def __init__(self):
         self.lines, self.numbers = [], itertools.count()
+        self.variables = {}  # those in scope, by the identity of their objects
 
     @contextlib.contextmanager
     def _into(self, lines):
@@ -104,9 +104,12 @@ class Transcript:
 
     def named(self, x):
         """`x`, with a new variable for each array or other object in it."""
-        if isinstance(x, list | tuple):
+        if isinstance(x, list | tuple) and not (hasattr(x, "_fields") and _is_data(tuple(x))):
             return (list if type(x) is list else tuple)(map(self.named, x))
-        return x if isinstance(x, _DATA) else StandIn(self, x, f"v{next(self.numbers)}")
+        if isinstance(x, _DATA):
+            return x
+        variable = self.variables[id(x)] = StandIn(self, x, f"v{next(self.numbers)}")
+        return variable
 
     def note(self, text, compute, lazy=False):
         """Evaluate an expression, and write it down. What the library does meanwhile is not written."""
@@ -119,6 +122,8 @@ class Transcript:
         lines.pop()
         if _is_data(result):
             return result
+        if isinstance(result, cotan.Array) and (same := self.variables.get(id(result))):
+            return same  # the operation did nothing
         if lazy and not isinstance(result, cotan.Array | SymbolicSize | tuple):
             return StandIn(self, result, text)
         result = self.named(result)
@@ -136,6 +141,7 @@ class Transcript:
         self.lines.append(([name], header, body))
 
         def recording(*args):
+            outer, self.variables = self.variables, dict(self.variables)
             lines, args = [] if header else body, self.named(args)
             if not header:
                 header.append(f"def {name}({', '.join(f'a{n}' for n in range(len(args)))}):")
@@ -146,6 +152,7 @@ class Transcript:
             with self._into(lines):
                 result = function(*args)
             lines.append(([], f"return {self.written(result)}"))
+            self.variables = outer
             return _real(result)
 
         return StandIn(self, recording, name)
