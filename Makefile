@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-model test-gpu check-cuda lint docs bench bench-gpu bench-more bench-generation bench-symbolic ecosystem bytecode
+.PHONY: demo test test-all fuzz test-model test-gpu check-cuda lint docs bench bench-gpu bench-more bench-generation bench-symbolic ecosystem bytecode
 
 demo: .venv/installed bytecode
 	$(BIN)/cotan demo
@@ -11,6 +11,10 @@ test: .venv/installed-test bytecode
 
 test-all: .venv/installed-test bytecode
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m ""
+
+# Random programs against the interpreter and JAX, as in `make fuzz ARGS="--seconds 600"`.
+fuzz: .venv/installed-test bytecode
+	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
 
 # DistilGPT2 against Hugging Face Transformers. It downloads the model and PyTorch.
 test-model: .venv/installed-transformers bytecode

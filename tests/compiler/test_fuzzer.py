@@ -67,7 +67,7 @@ def test_a_planted_fault_is_found_shrunk_and_written_as_a_test(fault, python, tm
 def test_a_transcript_is_the_same_program(seeds):
     def traced(function, args, settings):
         with applied(settings):
-            staged = cotan.jit(function, symbolic_shapes=settings.symbolic)
+            staged = settings.jit(function)
             with config.interpret(True):
                 results.append(cotan.tree.map(lambda x: np.asarray(x).tobytes(), staged(*args)))
 

@@ -41,6 +41,10 @@ class Settings(NamedTuple):
     fence_temporaries: bool = False
     oracle: str = ""  # "jax" or "untransformed", which judges as well as the interpreter
 
+    def jit(self, function, donated=0):
+        options = {"symbolic_shapes": self.symbolic} if self.symbolic else None
+        return cotan.jit(function, donate_argnums=tuple(range(donated)), compiler_options=options)
+
 
 class Mismatch(AssertionError):
     pass
@@ -139,9 +143,9 @@ def check(function, args, settings):
     """
     using = lambda names: libraries.rebound(names, function.__globals__)
     afresh = lambda: lambda *args: function(*args)  # which no cache of traces has seen
-    jit = functools.partial(cotan.jit, donate_argnums=tuple(range(len(args) * settings.donate)))
+    jit = functools.partial(settings.jit, donated=len(args) * settings.donate)
     with applied(settings), coverage.recording() as covered:
-        staged = jit(afresh(), symbolic_shapes=settings.symbolic) if settings.symbolic else afresh()
+        staged = jit(afresh()) if settings.symbolic else afresh()
         jaxpr, program = _traced(staged, args)
         covered.update(coverage.names_in(jaxpr.jaxpr))
         inputs = [cotan.numpy.array(x) for x in args]

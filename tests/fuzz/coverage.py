@@ -69,7 +69,7 @@ def recording():
 def reached(case):
     """The names of what a case would cover, found without generating code."""
     with recording() as names, cotan.enable_x64(case.base.x64):
-        staged = cotan.jit(case.function, symbolic_shapes=case.settings.symbolic)
+        staged = case.settings.jit(case.function)
         jaxpr = cotan.make_jaxpr(staged)(*case.arguments)
         if not case.base.mesh:
             dispatch.lower(jaxpr)
