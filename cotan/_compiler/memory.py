@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cotan._compiler import sizes
+from cotan._compiler.index import is_constant
 from cotan._compiler.steps import Buffer, Call, Step, Tiles, all_steps
 
 _STACK_ELEMENTS, _STACK_BYTES = 64, 256 << 10
@@ -25,7 +26,7 @@ def _place_small(steps: Sequence[Step]) -> None:
         if isinstance(step, Call) and step.is_inline:
             kernel, buffers = step.kernel, step.buffers
             inlined.update(dict.fromkeys(buffers))
-            addressed.update(buffers[slot] for slot, position in kernel.accesses() if position.terms)
+            addressed.update(buffers[slot] for slot, position in kernel.accesses() if not is_constant(position))
             addressed.update(buffers[write.slot] for write in kernel.writes if write.guard is not None)
         elif step.parallel or not step.blocks():
             addressed |= step.reads | step.writes

@@ -29,24 +29,21 @@ class NeedsConstant(Exception):
 
 def _example(x: Any, number: int) -> int:
     """A size's value when each variable is one of the examples."""
-    if type(x) is int or type(x) is Size:
-        return x if type(x) is int else x.examples[number]
-    total = 0
-    for term, atoms in x.terms:
-        for atom in atoms:
-            if type(atom := DERIVED.get(atom, atom)) is str:
-                term *= _EXAMPLES[number]
-            else:
-                a, b = (_example(operand, number) for operand in atom[1:])
-                term *= (
-                    max(a, b)
-                    if atom[0] == "max"
-                    else min(a, b)
-                    if atom[0] == "min"
-                    else divmod(a, b or 1)[atom[0] == "mod"]
-                )
-        total += term
-    return total
+    if type(x) is Size:
+        return x.examples[number]
+    if type(x) is int:
+        return x
+    return sum(times * math.prod(_atom_example(atom, number) for atom in atoms) for times, atoms in x.terms)
+
+
+def _atom_example(atom: Any, number: int) -> int:
+    if type(atom) is str and atom not in DERIVED:
+        return _EXAMPLES[number]
+    operation, *operands = DERIVED.get(atom) or atom
+    a, b = (_example(operand, number) for operand in operands)
+    if operation in ("max", "min"):
+        return max(a, b) if operation == "max" else min(a, b)
+    return a // (b or 1) if operation == "floordiv" else a % (b or 1)
 
 
 def _exact(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[["Size", Any], Any]:

@@ -25,7 +25,8 @@ def _halved(position: ix.Index, axis: int, extent: int, start: int) -> ix.Index:
 def _both_halves(kernel: Kernel, axis: int) -> Kernel:
     """If the axis has an odd length, both halves have its middle point."""
     total, masks = kernel.extents[axis], kernel.dependencies()
-    extent, ops, second = total - total // 2, list(kernel.ops), {}
+    extent, ops = total - total // 2, list(kernel.ops)
+    second: dict[int, int] = {}  # for each operation that moves along the axis, its twin in the second half
     for number, op in enumerate(kernel.ops):
         if masks[number] >> axis & 1:
             twin = op._replace(args=tuple(second.get(n, n) for n in op.args))

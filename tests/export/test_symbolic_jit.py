@@ -102,7 +102,6 @@ def test_pytrees_keywords_statics_and_donation():
     assert jitted._cache_size() == 1
 
 
-@pytest.mark.xfail(strict=True, reason="an array in registers is read at a symbolic position")
 def test_the_gradient_of_max_pooling():
     slope = jax.grad(lambda x: jnp.sum(jax.lax.reduce_window(x, -np.inf, jax.lax.max, (2, 2), (2, 2)) ** 2))
     jitted = jax.jit(slope, compiler_options={"symbolic_shapes": "h, w", "xla_embed_ir_in_executable": True})
