@@ -89,7 +89,7 @@ class _Kernel:
             elif isinstance(item, Repeat):
                 self._repeat(item)
             elif isinstance(item, Choose):
-                index = self._read(item.index)
+                index = self._read(item.choice)
                 for number, branch in enumerate(item.branches):
                     with self.f.when(self.f(f"icmp eq i64 {index}, {number}")):
                         self._run(branch)

@@ -49,7 +49,7 @@ class Repeat(NamedTuple):
 
 
 class Choose(NamedTuple):
-    index: Place
+    choice: Place
     branches: tuple[tuple[Any, ...], ...]
 
 
@@ -113,7 +113,7 @@ class _Launch:
         self.arguments: list[Buffer] = []
         self.places: dict[Buffer, Place] = {}
         self.shared = self.variables = 0
-        self.counters = [loop.counter for loop in self.loops] + [group.counter] * (group.counter is not None)
+        self.counters = [x for x in (group.counter, *(loop.counter for loop in self.loops)) if x is not None]
         used = dict.fromkeys([*(x for work in self.works for x in work.touched()), *deciders(group.items)])
         self.used = [x for x in used if x not in self.counters]
         self.inside = [x for x in self.used if x in local and x not in group.partials and not group.copies.get(x)]
@@ -185,7 +185,7 @@ class _Launch:
     def _place_buffers(self) -> list[Buffer]:
         """Give every buffer a place. Returns those in global memory of which loops work on a nearer copy."""
         group, places = self.group, self.places
-        places.update({counter: self._private(counter) for counter in self.counters if counter is not None})
+        places.update({counter: self._private(counter) for counter in self.counters})
         repeated = sorted([*group.partials, *group.copies], key=lambda x: x.nbytes)
         far = []
         for buffer in repeated:

@@ -33,7 +33,7 @@ def _block_lines(items: Sequence[Any]) -> Iterator[str]:
             yield from _indented(_block_lines(item.body))
         elif isinstance(item, Choose):
             for number, branch in enumerate(item.branches):
-                yield f"if {_place_name(item.index)} is {number}"
+                yield f"if {_place_name(item.choice)} is {number}"
                 yield from _indented(_block_lines(branch))
         else:
             yield "barrier"

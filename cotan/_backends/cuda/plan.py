@@ -108,7 +108,7 @@ class Loop(NamedTuple):
 class Branch(NamedTuple):
     """Runs the branch whose number is the int64 in `index`, which is always in range."""
 
-    index: Memory
+    index: Memory  # type: ignore[assignment]
     branches: tuple[tuple["Step", ...], ...]
 
 

@@ -154,7 +154,7 @@ class Launches:
                 return []
             body = block(step.body, traded)
             if not step.swaps:
-                return [plan.Loop(body, step.length, step.test and memory(step.test))]
+                return [plan.Loop(body, step.length, None if step.test is None else memory(step.test))]
             # Carries trade memory with their next values, so a pass of the plan's loop is two steps: there and back.
             pairs = [pair for swap in step.swaps for pair in (swap.buffers, swap.buffers[::-1])]
             back = block(step.body, {**traded, **{a: traded.get(b, b) for a, b in pairs}})

@@ -73,7 +73,7 @@ def rules_with(expansions: Mapping[str, Callable[..., Any]]) -> Rules:
     tables = expansions, _for_accelerators(), EXPANSIONS, scattering.EXPANSIONS
     names = dict.fromkeys(name for table in tables for name in table)
     rules = {name: _expanding(*(table[name] for table in tables if name in table)) for name in names}
-    own = {"dot_general": products.dot_general, "scatter": scattering.scatter, "unfilled": _unfilled}
+    own: Rules = {"dot_general": products.dot_general, "scatter": scattering.scatter, "unfilled": _unfilled}
     return rules | own | {"scatter-add": _scatter_add(rules["scatter-add"]), "foreign_call": _foreign_call}
 
 

@@ -41,7 +41,7 @@ class _Stage:
         self.integers, self.f = self.memory.integers, self.memory.f
         self.schedule, self.kernel = stage.schedule, stage.schedule.kernel
         self.places: Sequence[Any] = stage.places
-        loads = {n: (*op.attr, op.args) for n, op in enumerate(self.kernel.ops) if op.name == "load"}
+        loads = {n: (op.attr[0], op.attr[1], op.args) for n, op in enumerate(self.kernel.ops) if op.name == "load"}
         self.loads = runs(loads, self.places)
         self.totals: dict[tuple[int, ix.Index], Value] = {}
 
@@ -84,7 +84,9 @@ class _Stage:
             yield
 
     def _write(self, writes: Sequence[Write], values: Sequence[Value], point: _Point) -> None:
-        plain = {n: (*write[:2], write.guard) for n, write in enumerate(writes) if write.combine is None}
+        plain = {
+            n: (write.slot, write.position, write.guard) for n, write in enumerate(writes) if write.combine is None
+        }
         stores = runs(plain, self.places)
         for number, write in enumerate(writes):
             if write.combine is None and number not in stores:

@@ -124,7 +124,7 @@ def counting(counter: Buffer) -> Work:
 def combining(partials: Buffer, target: Buffer, combine: str) -> Work:
     """Reduce the rows of `partials`, each of which is like `target`."""
     new = Rewriter((partials.size // target.size, target.size))
-    value = new.op("load", target.dtype, (), (1, joined(*new.axes, target.size)))
+    value = new.op("load", target.dtype, (), (1, joined(new.axes[0], new.axes[1], target.size)))
     new.writes.append(Write(0, new.axes[1], value, combine, None, True))
     return Work(new.finish(slots_of([target, partials])), [target, partials])
 
