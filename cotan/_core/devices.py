@@ -143,7 +143,8 @@ def _sees_a_gpu() -> bool:
 def _detected() -> str:
     """The default platform when none is named: an accelerator that is there and whose extra is installed."""
     if _sees_a_gpu():
-        if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
+        # PyTorch brings the bindings too, but not cuDNN's front end.
+        if all(map(importlib.util.find_spec, ("cudnn", "cuda", "cuda.bindings"))):
             return "cuda"
         if os.path.exists(_DRIVER_FILES[0]):
             message = "Running on the CPU. To use the NVIDIA GPU, install cotan[cuda]; or set JAX_PLATFORMS=cpu."

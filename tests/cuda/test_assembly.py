@@ -17,13 +17,18 @@ with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(pathlib.Path(__file__).parents[2] / "bench")
     library, workloads, gpu_workloads = map(importlib.import_module, ("library", "workloads", "gpu_workloads"))
 BUILDERS = library.WORKLOADS | {f"{name} at GPU size": build for name, build in gpu_workloads.PROGRAMS.items()}
-_LONG = "gpt2_small_step at GPU size", "sort at GPU size"
+
+
+@pytest.mark.parametrize("capability", [86, 87, 89, 100, 103, 120])
+def test_the_other_targets_that_programs_can_be_built_for(capability):
+    x = cotan.ShapeDtypeStruct((300, 1000), jnp.bfloat16)
+    assert assemble(lowered(cotan.nn.softmax, x, gpu=Gpu(capability)).text("ptx"), capability) == 0
 
 
 def _cases():
     for name in BUILDERS:
-        yield pytest.param(name, 90, marks=[pytest.mark.slow] * (name in _LONG))
-        yield pytest.param(name, 80, marks=pytest.mark.slow)
+        yield pytest.param(name, 90)
+        yield pytest.param(name, 80, marks=[pytest.mark.slow] * (name in library.WORKLOADS))
 
 
 @pytest.mark.parametrize("name, capability", list(_cases()))

@@ -85,6 +85,14 @@ def test_large_arrays_are_read_sixteen_bytes_at_a_time(function, dtype):
     assert set(re.findall(r"ld\.global\S*", ptx)) <= {"ld.global.nc.v4.b32", "ld.global.nc.v2.b64"}
 
 
+def test_many_small_updates_make_no_huge_kernel():
+    def update(xs):
+        return [x / jnp.sqrt((x * x).sum() + x) for x in xs]
+
+    found = planned(update, [array(768)] * 60)
+    assert len(found.steps) <= 20 and max(kernel.count("\n") for kernel in found.ptx.split(".entry")) < 2000
+
+
 def test_equal_layers_share_their_kernels():
     def network(x, weights):
         for w in weights:

@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -367,6 +368,17 @@ def test_asking_for_a_gpu_that_is_absent_says_what_to_install(before, message):
     script = f"import sys, cotan; {before} cotan.devices('gpu')"
     error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()[-1]
     assert error.startswith("RuntimeError: Unknown backend gpu") and message in error and "JAX_PLATFORMS=cpu" in error
+
+
+def test_a_gpu_becomes_the_default_only_with_the_extra(monkeypatch):
+    installed, devices = {"cuda", "cuda.bindings"}, jax._core.devices
+    monkeypatch.setattr(devices, "_DRIVER_FILES", (__file__,))
+    monkeypatch.setattr(devices, "_sees_a_gpu", lambda: True)
+    monkeypatch.setattr(devices, "importlib", SimpleNamespace(util=SimpleNamespace(find_spec=installed.__contains__)))
+    with pytest.warns(UserWarning, match=r"Running on the CPU.*cotan\[cuda\]"):
+        assert devices._detected.__wrapped__() == "cpu"
+    installed.add("cudnn")
+    assert devices._detected.__wrapped__() == "cuda"
 
 
 @only_simulated

@@ -139,7 +139,9 @@ class Group(Step):
         for buffer in common & (self.writes | other.writes):
             rows = math.gcd(rows, self.shares[buffer].meet(other.shares[buffer]).rows)
         slowest, code = max(self.slowest, other.slowest), self.code + other.code
-        if len(self.shares) + len(other.shares) > _MOST_BUFFERS or code > _MOST_CODE // (1 if rows == 1 else 4):
+        # Small kernels that share one block save only their launches, which is soon outweighed by the time to assemble.
+        most_code = _MOST_CODE // (4 if rows > 1 else 1 if self.is_serial and other.is_serial else 12)
+        if len(self.shares) + len(other.shares) > _MOST_BUFFERS or code > most_code:
             return False
         if rows < ENOUGH_BLOCKS and (self.partials or other.partials):
             return False

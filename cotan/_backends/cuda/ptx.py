@@ -24,7 +24,8 @@ def _initialise() -> None:
 def _machine(gpu: Gpu) -> Any:
     """PTX 8.1 is the oldest, and so the one that most drivers take, in which arguments can fill more than 4 KB."""
     _initialise()
-    return llvm.Target.from_triple(_TRIPLE).create_target_machine(cpu=f"sm_{gpu.capability}", features="+ptx81", opt=1)
+    version = "+ptx81" if gpu.capability <= 90 else ""  # later targets need later versions, which LLVM then chooses
+    return llvm.Target.from_triple(_TRIPLE).create_target_machine(cpu=f"sm_{gpu.capability}", features=version, opt=1)
 
 
 @functools.lru_cache(maxsize=512)
