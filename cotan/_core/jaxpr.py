@@ -227,3 +227,29 @@ def jaxprs_in_params(params: Params) -> Iterator[Jaxpr]:
                 yield item.jaxpr
             elif isinstance(item, Jaxpr):
                 yield item
+
+
+def all_equations(jaxpr: Jaxpr, opaque: str | None = None) -> Iterator[JaxprEqn]:
+    """The equations of a jaxpr and of those inside it, each once. It does not enter the primitive named `opaque`."""
+    pending, seen = [jaxpr], {jaxpr}
+    while pending:
+        for eqn in pending.pop().eqns:
+            yield eqn
+            for inner in () if eqn.primitive.name == opaque else jaxprs_in_params(eqn.params):
+                if inner not in seen:
+                    seen.add(inner)
+                    pending.append(inner)
+
+
+def map_equations(value: Any, replacements: Callable[[JaxprEqn], Sequence[JaxprEqn]]) -> Any:
+    """A jaxpr, or a parameter that may hold some, with `replacements(eqn)` in place of each equation at any depth."""
+    if type(value) is tuple:
+        return tuple(map_equations(item, replacements) for item in value)
+    if isinstance(value, ClosedJaxpr):
+        return value.replace(jaxpr=map_equations(value.jaxpr, replacements))
+    if not isinstance(value, Jaxpr):
+        return value
+    eqns: list[JaxprEqn] = []
+    for eqn in value.eqns:
+        eqns += replacements(eqn.replace(params={key: map_equations(x, replacements) for key, x in eqn.params.items()}))
+    return value.replace(eqns=eqns)

@@ -10,14 +10,13 @@ from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import ArrayImpl, is_array_like, scalar, scalar_like, to_array, typeof
 from cotan._core.avals import ShapedArray
-from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, jaxprs_in_params
+from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, all_equations, jaxprs_in_params
 from cotan._core.lists import split_list
 from cotan._core.sharding import PartitionSpec
 from cotan._core.source import Source, user_source, with_user_line
 from cotan._core.staging import DebugInfo, trace_to_jaxpr
 from cotan._core.trace import Tracer, state
 from cotan._core.tree import register_pytree_node, tree_flatten, tree_leaves, tree_map
-from cotan.lax._bodies import all_equations
 from cotan.lax._bounds import stray_indices
 from cotan.lax._call import jit_p
 from cotan.lax._checks import Assertion, any_nan, first_true

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from cotan._core.jaxpr import ClosedJaxpr
+from cotan._core.jaxpr import ClosedJaxpr, all_equations
 from cotan._core.sharding import NamedSharding, PartitionSpec
-from cotan._core.symbolic.specializing import all_equations
 
 Specs = list[PartitionSpec | None]
 

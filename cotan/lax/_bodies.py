@@ -1,7 +1,7 @@
 """What the control-flow primitives share: tracing a user's function, checking its types, and reshaping its jaxpr."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cotan._core import dtypes, hooks
@@ -9,7 +9,7 @@ from cotan._core.array import ArrayImpl, is_array_like, typeof
 from cotan._core.avals import same_type
 from cotan._core.caches import remember
 from cotan._core.config import settings
-from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Var, consts_to_inputs, jaxprs_in_params, memoised
+from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, Var, consts_to_inputs, jaxprs_in_params, memoised
 from cotan._core.lists import either, partition, split_list
 from cotan._core.primitive import Primitive
 from cotan._core.source import with_user_line
@@ -179,17 +179,6 @@ def settle(flags: Sequence[bool], spread: Callable[[list[bool]], Sequence[bool]]
     while (grown := either(flags, spread(flags)[: len(flags)])) != flags:
         flags = grown
     return flags
-
-
-def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """The equations of a jaxpr and of the jaxprs inside it, each once."""
-    pending, seen = [jaxpr], {jaxpr}
-    while pending:
-        for eqn in pending.pop().eqns:
-            yield eqn
-            inner = set(jaxprs_in_params(eqn.params)) - seen
-            seen |= inner
-            pending.extend(inner)
 
 
 @memoised

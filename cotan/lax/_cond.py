@@ -8,7 +8,7 @@ from cotan._core import dtypes, hooks
 from cotan._core.array import is_array_like, scalar_like, to_array, typeof
 from cotan._core.avals import same_type
 from cotan._core.config import settings
-from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, jaxprs_in_params, memoised
+from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, all_equations, jaxprs_in_params, memoised
 from cotan._core.lists import either, merge, partition, select, split_list
 from cotan._core.source import with_user_line
 from cotan._core.staging import trace_closed
@@ -38,7 +38,7 @@ _NO_OPERAND: Any = object()
 def _is_costly(branch: ClosedJaxpr) -> bool:
     """Whether a branch is worth a jump. A cheap one is better fused with the code around it."""
     largest = max((aval.size for aval in branch.in_avals + branch.out_avals), default=1)
-    for count, eqn in enumerate(bodies.all_equations(branch.jaxpr)):
+    for count, eqn in enumerate(all_equations(branch.jaxpr)):
         if count >= _CHEAP_EQUATIONS or eqn.effects or eqn.primitive.name in _COSTLY_PRIMITIVES:
             return True
         whole = eqn.primitive.multiple_results and not any(jaxprs_in_params(eqn.params))  # a factorisation, say

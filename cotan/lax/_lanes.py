@@ -6,13 +6,12 @@ from typing import Any
 from cotan._core import dtypes, hooks
 from cotan._core.array import scalar_like, typeof
 from cotan._core.avals import mapped_aval
-from cotan._core.jaxpr import ClosedJaxpr, memoised
+from cotan._core.jaxpr import ClosedJaxpr, all_equations, memoised
 from cotan._core.lists import merge, partition
 from cotan._core.primitive import Primitive
 from cotan._core.staging import trace_closed
 from cotan.interpreters import ad, batching
 from cotan.lax._arithmetic import stop_gradient
-from cotan.lax._bodies import all_equations
 from cotan.lax._builtin import Builtin
 from cotan.lax._creation import full_like, iota
 from cotan.lax._dynamic import dynamic_index_in_dim

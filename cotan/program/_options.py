@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cotan._backends.cpu.target import MAX_THREADS
-from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Var, map_equations
 from cotan._core.source import with_user_line
 from cotan.lax import optimization_barrier_p
 
@@ -35,20 +35,14 @@ def _barrier(invars: Sequence[Any], outvars: Sequence[Var], eqn: JaxprEqn) -> Ja
     return JaxprEqn(invars, outvars, optimization_barrier_p, {}, source_info=eqn.source_info)
 
 
-def with_library_kernels(value: Any) -> Any:
-    """A jaxpr, or any parameter of an equation, with a barrier on both sides of each library operation in it."""
-    if type(value) is tuple:
-        return tuple(map(with_library_kernels, value))
-    if isinstance(value, ClosedJaxpr):
-        return value.replace(jaxpr=with_library_kernels(value.jaxpr))
-    if not isinstance(value, Jaxpr):
-        return value
-    eqns = []
-    for eqn in value.eqns:
-        if eqn.primitive.name in LIBRARY_OPERATIONS:
-            operands, results = ([Var(x.aval) for x in side] for side in (eqn.invars, eqn.outvars))
-            kept = eqn.replace(invars=operands, outvars=results)
-            eqns += [_barrier(eqn.invars, operands, eqn), kept, _barrier(results, eqn.outvars, eqn)]
-        else:
-            eqns.append(eqn.replace(params={name: with_library_kernels(x) for name, x in eqn.params.items()}))
-    return value.replace(eqns=eqns)
+def _isolated(eqn: JaxprEqn) -> list[JaxprEqn]:
+    if eqn.primitive.name not in LIBRARY_OPERATIONS:
+        return [eqn]
+    operands, results = ([Var(x.aval) for x in side] for side in (eqn.invars, eqn.outvars))
+    kept = eqn.replace(invars=operands, outvars=results)
+    return [_barrier(eqn.invars, operands, eqn), kept, _barrier(results, eqn.outvars, eqn)]
+
+
+def with_library_kernels(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """The jaxpr with a barrier on both sides of each library operation, so that nothing fuses with it."""
+    return map_equations(jaxpr, _isolated)

@@ -11,8 +11,8 @@ from pallas_programs import PROGRAMS, copy, normal
 import cotan
 import cotan.numpy as jnp
 from cotan import ShapeDtypeStruct, lax
+from cotan._core.jaxpr import all_equations
 from cotan.experimental import pallas as pl
-from cotan.lax._bodies import all_equations
 from cotan.test_util import check_grads
 
 X = normal(10)

@@ -1,10 +1,10 @@
 """Giving values to the size variables of a jaxpr."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from cotan._core.avals import AbstractValue, ShapedArray
-from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Var, all_equations
 from cotan._core.symbolic.dim import Dim, SymbolicDim, evaluate, variable
 
 SIZED_CALL = "sized_call"  # the primitive whose jaxpr has variables of its own
@@ -80,28 +80,17 @@ def specialize(jaxpr: ClosedJaxpr, sizes: Mapping[str, Dim]) -> ClosedJaxpr:
 
 def without_sized_calls(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """The same program, in which every call has the sizes of its caller."""
-    if not any(eqn.primitive.name == SIZED_CALL for eqn in all_equations(jaxpr.jaxpr)):
+    if not any(eqn.primitive.name == SIZED_CALL for eqn in all_equations(jaxpr.jaxpr, SIZED_CALL)):
         return jaxpr
     return specialize(
         jaxpr, {name: variable(name, dim.scope) for dim in symbolic_sizes(jaxpr) for name in dim.variables}
     )
 
 
-def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """The equations of a jaxpr, and of those in it that share its size variables."""
-    pending, seen = [jaxpr], {jaxpr}
-    while pending:
-        for eqn in pending.pop().eqns:
-            yield eqn
-            inner = set() if eqn.primitive.name == SIZED_CALL else set(jaxprs_in_params(eqn.params)) - seen
-            pending += inner
-            seen |= inner
-
-
 def symbolic_shapes(jaxpr: ClosedJaxpr) -> list[tuple[Dim, ...]]:
     """The distinct shapes, of all the values in a jaxpr, that have a symbolic size."""
     if symbolic_shapes not in jaxpr.memo:
-        variables = [*jaxpr.invars, *(var for eqn in all_equations(jaxpr.jaxpr) for var in eqn.outvars)]
+        variables = [*jaxpr.invars, *(var for eqn in all_equations(jaxpr.jaxpr, SIZED_CALL) for var in eqn.outvars)]
         shapes = dict.fromkeys(getattr(var.aval, "shape", ()) for var in variables)
         jaxpr.memo[symbolic_shapes] = [shape for shape in shapes if SymbolicDim in map(type, shape)]
     return jaxpr.memo[symbolic_shapes]
@@ -109,7 +98,8 @@ def symbolic_shapes(jaxpr: ClosedJaxpr) -> list[tuple[Dim, ...]]:
 
 def symbolic_sizes(jaxpr: ClosedJaxpr) -> set[SymbolicDim]:
     """The symbolic sizes in a jaxpr's shapes and parameters."""
-    pending: list[Any] = [*symbolic_shapes(jaxpr), *(tuple(eqn.params.values()) for eqn in all_equations(jaxpr.jaxpr))]
+    pending: list[Any] = [tuple(eqn.params.values()) for eqn in all_equations(jaxpr.jaxpr, SIZED_CALL)]
+    pending += symbolic_shapes(jaxpr)
     found = set()
     while pending:
         if type(value := pending.pop()) is SymbolicDim:

@@ -61,6 +61,8 @@ def blocking(name: str, spec: Any, aval: ShapedArray, rank: int) -> Blocking:
     spec = BlockSpec() if isinstance(spec, NoBlockSpec) else spec
     if not isinstance(spec, BlockSpec):
         _refuse(name, f"is {spec!r:.100}, which is not a BlockSpec. `BlockSpec()` stands for the whole array.")
+    if callable(spec.block_shape):
+        _refuse(name, "has a function for its shape. The order is `BlockSpec(block_shape, index_map)`.")
     dims = aval.shape if spec.block_shape is None else tuple(spec.block_shape)
     if len(dims) != aval.ndim:
         _refuse(name, f"has the block shape {dims}, which needs as many axes as the array's shape {aval.shape}.")

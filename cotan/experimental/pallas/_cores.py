@@ -10,7 +10,7 @@ import numpy as np
 
 from cotan import lax
 from cotan._core.array import to_array
-from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Literal, eval_jaxpr
+from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Literal, eval_jaxpr, map_equations
 from cotan._core.staging import trace_to_jaxpr
 from cotan._core.trace import named_axis
 from cotan._core.tree import tree_map
@@ -22,20 +22,16 @@ from cotan.lax._state import is_ref
 from cotan.ref import freeze, new_ref
 
 
-def _on_core(value: Any, core: dict[Hashable, int]) -> Any:
-    """A jaxpr, or any parameter that may hold some, with constants in place of `axis_index`."""
-    if type(value) is tuple:
-        return tuple(_on_core(item, core) for item in value)
-    if type(value) is not ClosedJaxpr:
-        return value
+def _on_core(jaxpr: ClosedJaxpr, core: dict[Hashable, int]) -> ClosedJaxpr:
+    """The jaxpr with constants in place of `axis_index`."""
 
-    def fixed(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive is lax.axis_index_p and eqn.params["axis_name"] in core:
-            index = Literal(to_array(np.int32(core[eqn.params["axis_name"]])), INDEX)
-            return JaxprEqn([index], eqn.outvars, lax.copy_p, {})
-        return eqn.replace(params={name: _on_core(item, core) for name, item in eqn.params.items()})
+    def fixed(eqn: JaxprEqn) -> list[JaxprEqn]:
+        if eqn.primitive is not lax.axis_index_p or eqn.params["axis_name"] not in core:
+            return [eqn]
+        index = Literal(to_array(np.int32(core[eqn.params["axis_name"]])), INDEX)
+        return [JaxprEqn([index], eqn.outvars, lax.copy_p, {})]
 
-    return value.replace(jaxpr=value.jaxpr.replace(eqns=map(fixed, value.eqns)))
+    return map_equations(jaxpr, fixed)
 
 
 def _run_on_cores(body: Callable[..., Any], mesh: Any, *refs: Any) -> None:

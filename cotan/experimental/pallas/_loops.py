@@ -10,12 +10,11 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes, hooks
 from cotan._core.avals import ShapedArray
-from cotan._core.jaxpr import ClosedJaxpr
+from cotan._core.jaxpr import ClosedJaxpr, all_equations
 from cotan._core.lists import merge, partition, split_list
 from cotan.experimental.pallas._blocks import Blocking
 from cotan.experimental.pallas._schedule import Grid, Region
 from cotan.interpreters import ad
-from cotan.lax._bodies import all_equations
 from cotan.lax._builtin import Builtin
 
 _ELEMENTS_AT_ONCE = 1 << 26  # of any one value, over the tasks that an accelerator runs together
