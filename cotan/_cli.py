@@ -71,6 +71,8 @@ def _picture(graph: str, form: str) -> bytes:
 def _show(options: argparse.Namespace) -> None:
     program = cotan.program
     if options.output is not None:
+        if os.path.realpath(options.output) == os.path.realpath(options.file):
+            raise ValueError("the picture would replace the program. Give -o another name, such as model.svg.")
         write_file(options.output, _picture(program.to_dot(options.file), Path(options.output).suffix[1:] or "dot"))
     elif options.dot:
         print(program.to_dot(options.file), end="")

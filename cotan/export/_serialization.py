@@ -9,6 +9,7 @@ from cotan._core.avals import same_type
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.source import with_user_line
 from cotan._core.symbolic.specializing import without_sized_calls
+from cotan._core.tree import leaf_paths
 from cotan.export._exported import VERSION, DisabledSafetyCheck, Exported, check_sizes
 from cotan.export._trees import load_tree, store_tree
 
@@ -29,7 +30,8 @@ def serialize(exported: Exported, vjp_order: int) -> bytes:
     orders = [exported]
     for _ in range(vjp_order):
         orders.append(orders[-1].vjp())
-    return encode([without_sized_calls(order._jaxpr) for order in orders], metadata, exported.fun_name)
+    jaxprs = [without_sized_calls(order._jaxpr) for order in orders]
+    return encode(jaxprs, metadata, exported.fun_name, exported._names, leaf_paths(exported.out_tree))
 
 
 def _texts(values: Any) -> tuple[str, ...]:

@@ -243,3 +243,18 @@ def test_the_command_explains_a_bad_file(command, content, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
         main([command, str(tmp_path / "model.ctnp"), "-o", str(tmp_path / "out")])
     assert not (tmp_path / "out").exists()
+
+
+def test_the_header_of_an_exported_function_says_which_array_is_which(tmp_path):
+    function = jax.jit(lambda p, *, rate: {"step": p["w"] * rate, "loss": p["w"].sum(), "fixed": 1})
+    exported = export.export(function)({"w": W}, rate=0.1)
+    header = program.build(exported, tmp_path).header.read_text()
+    assert re.findall(r"\*((?:in|out)_\w+)", header) == "in_args_0_w in_kwargs_rate out_fixed out_loss out_step".split()
+    assert export.deserialize(exported.serialize()).serialize() == exported.serialize()
+
+
+def test_a_picture_never_replaces_its_program(tmp_path):
+    (path := tmp_path / "model").write_bytes(data := program.from_function(jnp.sin, 1.0).dumps())
+    with pytest.raises(SystemExit, match="would replace the program"):
+        main(["show", str(path), "-o", str(path)])
+    assert path.read_bytes() == data
