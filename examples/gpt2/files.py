@@ -70,7 +70,9 @@ def find_model(name: str) -> Path:
 def load_tokenizer(folder: Path) -> Any:
     """An object with `encode(text).ids` and `decode(ids)`."""
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
+        # A tokenizer that was saved after training often keeps that run's settings, which would cut the text short.
+        description = json.loads((folder / TOKENIZER).read_bytes()) | {"truncation": None, "padding": None}
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
     except Exception as error:  # before version 1, that is the class it raises
         raise InputError(f"{folder / TOKENIZER} is damaged: {error}") from None
     # Version 1 has a step of compiling, but Transformers holds many environments at an older one.

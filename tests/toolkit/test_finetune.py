@@ -231,3 +231,10 @@ def test_models_that_cannot_be_used(finetune, tiny, tmp_path, name, content, mes
     (folder / name).unlink() if content is None else (folder / name).write_text(content)
     with pytest.raises(SystemExit, match=message):
         finetune.main(arguments(tmp_path, folder))
+
+
+def test_a_tokenizer_that_was_saved_with_truncation_reads_the_whole_text(finetune, tiny, tmp_path):
+    truncation = {"direction": "Right", "max_length": 128, "strategy": "LongestFirst", "stride": 0}
+    description = json.loads((tiny / "tokenizer.json").read_text()) | {"truncation": truncation}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    assert len(finetune.files.load_tokenizer(tmp_path).encode(TEXT).ids) == len(TEXT.encode())
