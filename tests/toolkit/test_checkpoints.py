@@ -313,7 +313,8 @@ def test_the_manager_and_the_load_modes(tmp_path):
     assert sorted(os.listdir(tmp_path / "run")) == names
     assert whole.load(state)["step"] == 8
     assert_same(whole.load(state, step=7), state)
-    assert_same(bare.load(), state["params"])
+    for target in None, SMALL, state["params"]:
+        assert_same(bare.load(target), state["params"])
     assert_same(checkpoints.load(whole.path(), SMALL, mode="state_params"), state["params"])
     assert_same(checkpoints.load(whole.path(), remove_dict_prefix=("params", "params", "a")), SMALL["a"])
     with pytest.raises(CheckpointError, match="no leaf under 'params/params'"):

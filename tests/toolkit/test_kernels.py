@@ -251,3 +251,9 @@ def test_a_splash_function_can_be_an_argument_of_jit():
     attention, q = kernels.make_splash_mqa(kernels.CausalMask((3, 3))), np.eye(3, dtype=np.float32)
     found = cotan.jit(lambda f, q: f(q[None], q, q))(attention, q)
     np.testing.assert_allclose(found, attention(q[None], q, q), rtol=1e-6)
+
+
+def test_a_mask_is_not_taken_for_a_bias():
+    q = np.ones((1, 3, 1, 2), np.float32)
+    with pytest.raises(TypeError, match="booleans would hide nothing"):
+        kernels.efficient_attention(q, q, q, np.eye(3, dtype=bool))

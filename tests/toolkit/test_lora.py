@@ -9,7 +9,7 @@ from aliased import run_aliased
 import cotan as jax
 import cotan.numpy as jnp
 from cotan import lax
-from cotan.lax._bodies import all_equations
+from cotan._core.jaxpr import all_equations
 from cotan.toolkit.implicit import use_implicit_args
 from cotan.toolkit.lora import LoraWeight, XRapTure, XRapTureConfig, merge_parameters
 
@@ -208,3 +208,8 @@ def test_names_that_match_nothing_are_refused():
 
 def test_flax_modules_train_with_optax():
     run_aliased(Path(__file__).parent / "lora_on_flax.py")
+
+
+def test_an_adapted_bias_of_two_axes_needs_no_warning():
+    bias, x = weight(3, 8), normal(2, 3, 8)
+    close(use_implicit_args(lambda b: b * x + b)(bias), bias.materialize() * (x + 1))

@@ -1,6 +1,6 @@
 """What saving and loading both need to know about a tree's leaves and the options for them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,3 +35,8 @@ def leaf_functions(kind: str, functions: Any, paths: Sequence[LeafPath]) -> dict
         if not callable(function):
             raise CheckpointError(f"{kind} has no function for leaf {shown(path)}. It needs one for every array.")
     return chosen
+
+
+def bare_parameters(tree: Any) -> Any:
+    """A tree without the `{"params": ...}` that Flax puts round parameters, if it has that."""
+    return tree["params"] if isinstance(tree, Mapping) and list(tree) == ["params"] else tree

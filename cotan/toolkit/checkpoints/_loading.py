@@ -15,7 +15,7 @@ from cotan._core.files import FileName
 from cotan.toolkit._arrays import cast_dtype
 from cotan.toolkit.checkpoints import _msgpack, _safetensors
 from cotan.toolkit.checkpoints._files import CheckpointError, LeafPath, Stored, shown
-from cotan.toolkit.checkpoints._leaves import checked_float_dtype, is_key, is_none, leaf_functions
+from cotan.toolkit.checkpoints._leaves import bare_parameters, checked_float_dtype, is_key, is_none, leaf_functions
 from cotan.toolkit.utils import flatten_tree
 
 _MODE_PREFIXES = {"state": (), "state_params": ("params", "params"), "params": (), "flax_params": ()}
@@ -125,19 +125,22 @@ def load(
 
     Paths and shapes must be the target's, and each array goes where the target's is, unless `shard_fns` places it. With
     `remove_dict_prefix` only the leaves under that path are read. Floats keep their dtype, or become `float_dtype`.
-    Modes "params", "flax_params" and "state_params" (which reads under `params/params`) return `{"params": tree}`.
+    Modes "params", "flax_params" and "state_params" (which reads under `params/params`) return `{"params": tree}`,
+    and their target is that or just the tree.
     """
     if mode not in _MODE_PREFIXES:
         raise ValueError(f"mode must be one of {list(_MODE_PREFIXES)}, got {mode!r}.")
     prefix = remove_dict_prefix.split("/") if isinstance(remove_dict_prefix, str) else remove_dict_prefix or ()
     float_dtype = checked_float_dtype(float_dtype)
-    wanted = {} if target is None else flatten_tree(target, is_none, sep=None)
     with _opened(path) as (file, is_safetensors):
         size = os.fstat(file.fileno()).st_size
         if size == 0 and target is None:
             raise CheckpointError("the file is empty.")
         leaves = (_safetensors if is_safetensors else _msgpack).index(file, size) if size else {}
         leaves = _under(leaves, (*_MODE_PREFIXES[mode], *map(str, prefix)))
+        if mode != "state" and not any(key[:1] == ("params",) for key in leaves):
+            target, shard_fns = bare_parameters(target), bare_parameters(shard_fns)
+        wanted = {} if target is None else flatten_tree(target, is_none, sep=None)
         if target is not None:
             leaves = _matched(leaves, wanted, is_safetensors)
         arrays = [key for key, leaf in leaves.items() if isinstance(leaf, Stored)]

@@ -8,6 +8,7 @@ from typing import Any
 import cotan
 from cotan._core.files import FileName, replacing
 from cotan._core.source import with_user_line
+from cotan.toolkit.checkpoints._leaves import bare_parameters
 from cotan.toolkit.checkpoints._loading import load
 from cotan.toolkit.checkpoints._saving import save
 
@@ -21,9 +22,7 @@ def _field(state: Any, name: str) -> Any:
 
 
 def _parameters(state: Any) -> Any:
-    """A state's parameters, without the `{"params": ...}` that Flax puts round them."""
-    params = _field(state, "params")
-    return params["params"] if isinstance(params, Mapping) and list(params) == ["params"] else params
+    return bare_parameters(_field(state, "params"))
 
 
 class CheckpointManager:

@@ -47,6 +47,9 @@ def checked_operands(layout: str, q: Any, k: Any, v: Any, bias: Any = None, segm
         raise ValueError(with_user_line(f"{problem}. The heads of q must be a multiple of those of k."))
     batch = of_q.get("B", 1)
     bias = checked_argument("bias", bias, (batch, of_q["H"], of_q["T"], of_k["T"]), broadcasts=True)
+    if bias is not None and bias.dtype == bool:
+        message = "A bias is added to the scores, so booleans would hide nothing. Pass `jnp.where(mask, 0.0, -1e30)`."
+        raise TypeError(with_user_line(message))
     x = Operands(q, k, v, bias) if "B" in layout else Operands(q[None], k[None], v[None], bias)
     if segment_ids is None:
         return x

@@ -137,6 +137,12 @@ def _viewed(primitive: Primitive, x: LowRankSum, params: dict[str, Any], view: C
     return result.materialize() if result.size < x.size and result.size <= max(left.size, right.size) else result
 
 
+@primitive_handler(["add", "mul"])
+def _as_bias_or_gain(primitive: Primitive, x: cotan.Array, small: LowRankSum, **params: Any) -> Any:
+    # Flax's attention has biases with two axes. Forming one costs less than using it, so there is nothing to warn of.
+    return primitive.bind(x, small.materialize(), **params) if small.size < x.size else NotImplemented
+
+
 @primitive_handler("convert_element_type")
 def _cast(primitive: Primitive, x: LowRankSum, **params: Any) -> Any:
     if not jnp.issubdtype(params["new_dtype"], jnp.inexact):

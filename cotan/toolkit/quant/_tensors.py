@@ -104,7 +104,10 @@ class IntNumerics(QNumerics):
         if self.stochastic_rounding:
             if context.key is None:
                 raise ValueError(
-                    with_user_line("Stochastic rounding needs a key. Pass context=Context(key=cotan.random.key(seed)).")
+                    with_user_line(
+                        "Stochastic rounding needs a key. Pass context=Context(key=cotan.random.key(seed)) or, "
+                        "to a Flax model's `apply`, rngs={'params': key}."
+                    )
                 )
             scaled = scaled + random.uniform(context.key, scaled.shape, scaled.dtype, -0.5, 0.5)
         clipped = jnp.clip(scaled, -self.largest, self.largest)
