@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import cotan
-from cotan._backends.cuda import grouping, kernel_code, launching, plan, products, schedule, work
+from cotan._backends.cuda import grouping, kernel_code, launching, plan, products, schedule, splitting, work
 from cotan._backends.cuda.lowering import Lowering
 from simulated_gpu import simulator
 from simulated_gpu.memory import GARBAGE
@@ -127,6 +127,6 @@ def shrunken(monkeypatch, variant):
     limits |= {"_TILE_BYTES": 512, "_WORTH_PADDING": 0}
     if variant % 2:
         limits |= {"_NARROW": 0, "_MOST_BLOCKS": 5, "SHARED_BYTES": 600, "_LONGEST_CHAIN": 2}
-    for module in (grouping, kernel_code, launching, products, schedule, work):
+    for module in (grouping, kernel_code, launching, products, schedule, splitting, work):
         for name in limits.keys() & vars(module).keys():
             monkeypatch.setattr(module, name, limits[name])

@@ -8,6 +8,7 @@ import cotan.numpy as jnp
 import simulated_gpu
 from cotan import lax
 from cotan._backends.cuda.plan import Gpu
+from cotan._backends.cuda.ptx import compile_text
 from simulated_gpu.machine import assemble, interpreted, lowered, simulate
 
 PROGRAMS = {}
@@ -50,8 +51,9 @@ def check(function, args, tolerance=0, capability=80, **options):
         results = (_on_hardware if simulated_gpu.IS_REAL else simulate)(lowering, args)
         for pair in zip(results, interpreted(lowering.jaxpr, args), strict=True) if tolerance is not None else ():
             agree(*pair, tolerance)
-        for target in () if simulated_gpu.IS_REAL else {capability, 90}:
-            assemble(lowering.text("ptx"), target, optimisation=0)
+        for target in () if simulated_gpu.IS_REAL else (80, 90):
+            text = lowering.text("llvm")
+            assemble(text and compile_text(text, Gpu(min(target, capability))), target, optimisation=0)
     return results
 
 

@@ -6,7 +6,6 @@ and in the middle of anything, so they call no driver: they leave a note, which 
 
 import collections
 import gc
-import operator
 import os
 import threading
 from collections.abc import Callable
@@ -165,7 +164,9 @@ class Card:
         if count := len(self.retired):
             check(cu.cuStreamSynchronize(self.stream))
             for _ in range(count):
-                operator.call(*self.retired.popleft())
+                destroy, handle = self.retired.popleft()
+                destroy(handle)
+            del handle  # it may be a buffer that was lent, which is now free
         while self.freed:
             address, nbytes, owner = self.freed.popleft()
             if owner is None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cotan._backends.cuda import work as kernels
+from cotan._backends.cuda.splitting import in_two_rounds, through_tiles
 from cotan._backends.cuda.work import ENOUGH_BLOCKS, LAUNCH_CYCLES, PROCESSORS, Work
 from cotan._compiler import elements, steps
 from cotan._compiler import index as ix
@@ -292,11 +293,11 @@ class _Sequence:
         return True
 
     def _add_work(self, work: Work) -> None:
-        if (pair := kernels.through_tiles(work, self.block)) is not None:
+        if (pair := through_tiles(work, self.block)) is not None:
             reading, using = (Group([x], self.block).measure() for x in pair)
             for group in [reading] if reading.absorb(using, always=True) else [reading, using]:
                 self.append(group)
-        elif not work.nest.summed or (rounds := kernels.in_two_rounds(work, self.block)) is None:
+        elif not work.nest.summed or (rounds := in_two_rounds(work, self.block)) is None:
             self.append(Group([work], self.block).measure())
         elif not self._sweep(work):
             self.append(Group(rounds[:1], self.block).measure())

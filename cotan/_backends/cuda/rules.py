@@ -4,14 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cotan._backends.cuda import products, scattering
-from cotan._backends.cuda.expansions import EXPANSIONS, unfilled
+from cotan._backends.cuda.expansions import EXPANSIONS
 from cotan._backends.cuda.merging import MergePass
 from cotan._backends.cuda.plan import Routine
 from cotan._compiler.translate.walker import Parts, Rules, Walker, expansion
 from cotan._core.jaxpr import JaxprEqn
 from cotan.interpreters import mlir
-
-__all__ = ["rules_with", "unfilled"]
 
 
 class _Declined(Exception):

@@ -71,8 +71,11 @@ _COMPUTE = {
     "float32": (C.CUBLAS_COMPUTE_32F, "float32"),
     "float64": (C.CUBLAS_COMPUTE_64F, "float64"),
 }
-_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "int32": 4, "float32": 4, "float64": 8}
 _MOST_BATCHES = 65535  # many of its kernels number them along an axis of the grid that is no longer
+
+
+def _itemsize(x: plan.Matrices) -> int:
+    return np.dtype(x.dtype).itemsize
 
 
 def _set(setter: Any, target: Owned, attribute: C, value: Any) -> None:
@@ -97,7 +100,7 @@ def _choose(card: Card, handle: int, step: plan.Matmul, descriptors: list[Owned]
         (C.CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, ctypes.c_uint32(C.CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE)),
     ]
     for letter, x in zip("ABCD", (step.right, step.left, step.out, step.out)):
-        alignment = math.gcd(plan.ALIGNMENT, _BYTES[x.dtype] * math.gcd(x.start, x.batch_stride))
+        alignment = math.gcd(plan.ALIGNMENT, _itemsize(x) * math.gcd(x.start, x.batch_stride))
         settings.append((C[f"CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_{letter}_BYTES"], ctypes.c_uint32(alignment)))
     choice, count = Choice(), ctypes.c_int()
     try:
@@ -131,7 +134,7 @@ def _prepare(card: Card, step: plan.Matmul) -> Call:
     choice = _choose(card, handle, step, [product, a, b, c])
     scalar = np.ctypeslib.as_ctypes_type(np.dtype(scale))
     alpha, beta, algorithm = ctypes.byref(scalar(1)), ctypes.byref(scalar(int(step.adds))), ctypes.byref(choice)
-    starts = [x.start * _BYTES[x.dtype] for x in (step.out, step.left, step.right)]
+    starts = [x.start * _itemsize(x) for x in (step.out, step.left, step.right)]
 
     def run(pointers: list[int], workspace: int, stream: int) -> None:
         out, left, right = (pointer + start for pointer, start in zip(pointers, starts))
@@ -146,7 +149,7 @@ def _in_parts(card: Card, step: plan.Matmul) -> Call:
         first: prepare(card, step._replace(batches=min(_MOST_BATCHES, step.batches - first)))
         for first in range(0, step.batches, _MOST_BATCHES)
     }
-    strides = [x.batch_stride * _BYTES[x.dtype] for x in (step.out, step.left, step.right)]
+    strides = [x.batch_stride * _itemsize(x) for x in (step.out, step.left, step.right)]
 
     def run(pointers: list[int], workspace: int, stream: int) -> None:
         for first, part in parts.items():
