@@ -5,7 +5,7 @@ from typing import Any
 
 from cotan import lax
 from cotan._core import hooks
-from cotan.lax import _arithmetic, _bounded, _creation
+from cotan.lax import _arithmetic, _creation, _ragged
 
 
 def _load_when_called(name: str, module: str) -> None:
@@ -25,7 +25,7 @@ hooks.transpose = lax.transpose
 hooks.reduce_sum = lax.reduce_sum
 hooks.iota = lax.broadcasted_iota
 hooks.reshape = lax.reshape
-hooks.fill_beyond = _bounded.fill_beyond
+hooks.fill_beyond = _ragged.fill_beyond
 hooks.dim_as_value = _creation.dim_as_value
 
 _load_when_called("execute", "cotan._backends.dispatch")

@@ -1,4 +1,4 @@
-"""Fit the approximations that the elementary and special functions use, and write `cotan/lax/_coefficients.py`.
+"""Fit the approximations that the elementary and special functions use, and write their coefficients to `TARGET`.
 
 Run `python tools/fit_coefficients.py` to fit them all (a few minutes), or name the ones to fit again.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from mpmath import sqrt
 from remez import Problem
 
-TARGET = pathlib.Path(__file__).parent.parent / "cotan" / "lax" / "_coefficients.py"
+TARGET = pathlib.Path(__file__).parent.parent / "cotan" / "lax" / "_algorithms" / "coefficients.py"
 HEADER = '''"""Minimax approximations, written by `tools/fit_coefficients.py`. Do not edit.
 
 Coefficients start from the constant term. A rational function is a numerator and a denominator. Where a name has an

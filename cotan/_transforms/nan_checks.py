@@ -1,6 +1,6 @@
 """`debug_nans` and `debug_infs`: name the operation that made a NaN or an infinity which reached a result.
 
-A NaN that is masked before it leaves a jitted function is not an error. Cotan's composite functions count as jitted.
+A NaN that is masked before it leaves a jitted function is not an error. A `traced_once` function counts as jitted.
 """
 
 from collections.abc import Sequence

@@ -22,8 +22,8 @@ from cotan._core.trace import state
 from cotan._core.tree import tree_flatten
 from cotan.interpreters import ad, batching
 from cotan.interpreters._tracing import trace_tree
-from cotan.lax._bounded import fill_beyond, relabel_p
 from cotan.lax._custom_call import FlatFunction, ForwardRule, ReverseRule
+from cotan.lax._ragged import fill_beyond, relabel_p
 
 Lengths = dict[Length, Any]  # one example's value of each unknown
 _LOWEST, _HIGHEST = functools.partial(dtypes.extreme, largest=False), functools.partial(dtypes.extreme, largest=True)

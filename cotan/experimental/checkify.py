@@ -17,11 +17,11 @@ from cotan._core.source import Source, user_source, with_user_line
 from cotan._core.staging import DebugInfo, trace_to_jaxpr
 from cotan._core.trace import Tracer, state
 from cotan._core.tree import register_pytree_node, tree_flatten, tree_leaves, tree_map
-from cotan.lax._bounds import stray_indices
 from cotan.lax._call import jit_p
 from cotan.lax._checks import Assertion, any_nan, first_true
 from cotan.lax._dynamic import dynamic_index_in_dim
 from cotan.lax._lanes import any_lane, select_lanes
+from cotan.lax._out_of_bounds import stray_indices
 from cotan.lax._replay import DeepInterpreter
 from cotan.lax._state import Cell, get_p, swap_p
 

@@ -75,7 +75,7 @@ class Indexing(Builtin):
 
     def bind(self, *args: Any, **params: Any) -> Any:
         if settings.cotan_check_bounds:
-            from cotan.lax._bounds import check_direct_call  # it is built on these primitives
+            from cotan.lax._out_of_bounds import check_direct_call  # it is built on these primitives
 
             check_direct_call(self, args, params)
         trace = state.trace  # `Primitive.bind` is written out, since passing the keywords on would double its cost

@@ -16,8 +16,8 @@ from cotan._core.trace import eval_trace, state
 from cotan._core.tree import tree_flatten
 from cotan._core.typing import ArrayLike, DTypeLike
 from cotan.interpreters import ad
-from cotan.lax import _complex
 from cotan.lax import _formula as F
+from cotan.lax._algorithms import complex_math
 from cotan.lax._convert import convert, requested_dtype
 from cotan.lax._elementwise import ANY, FLOAT, INEXACT, NUMBER, ORDERED, REAL, Elementwise, Linear, broadcast_to
 from cotan.lax._formula import Term, where
@@ -159,7 +159,7 @@ mul_p: Linear = Linear(
     lambda t, out, x, y: mul_p.bind(t, y),
     lambda t, out, x, y: mul_p.bind(x, t),
     transposes=[_times, _times],
-    complex_formula=_complex.multiply,
+    complex_formula=complex_math.multiply,
 )
 div_p: Linear = Linear(
     "div",
@@ -168,7 +168,7 @@ div_p: Linear = Linear(
     lambda t, out, x, y: div_p.bind(t, y),
     lambda t, out, x, y: mul_p.bind(t, neg_p.bind(div_p.bind(out, y))),
     transposes=[lambda ct, y: None if type(y) is ad.UndefinedPrimal else div_p.bind(ct, y), None],
-    complex_formula=_complex.divide,
+    complex_formula=complex_math.divide,
 )
 rem_p = Elementwise(
     "rem", [REAL, REAL], _remainder, lambda t, out, x, y: t, lambda t, out, x, y: t * -F.rint((x - out) / y)
@@ -203,8 +203,12 @@ def _sign_derivative(t: Term, out: Term, x: Term) -> Term | None:
     return out * F.make_complex(0, turn)
 
 
-abs_p = Elementwise("abs", ["ifc"], np.abs, _abs_derivative, complex_formula=_complex.magnitude, result=dtypes.to_real)
-sign_p = Elementwise("sign", [NUMBER], _sign_reference, _sign_derivative, formula=_sign, complex_formula=_complex.sign)
+abs_p = Elementwise(
+    "abs", ["ifc"], np.abs, _abs_derivative, complex_formula=complex_math.magnitude, result=dtypes.to_real
+)
+sign_p = Elementwise(
+    "sign", [NUMBER], _sign_reference, _sign_derivative, formula=_sign, complex_formula=complex_math.sign
+)
 
 
 def _extremum(name: str, pick: np.ufunc, merge_signs: np.ufunc, complex_formula: Callable[..., Term]) -> Elementwise:
@@ -224,8 +228,8 @@ def _extremum(name: str, pick: np.ufunc, merge_signs: np.ufunc, complex_formula:
     )
 
 
-max_p = _extremum("max", np.maximum, np.bitwise_and, _complex.maximum)
-min_p = _extremum("min", np.minimum, np.bitwise_or, _complex.minimum)
+max_p = _extremum("max", np.maximum, np.bitwise_and, complex_math.maximum)
+min_p = _extremum("min", np.minimum, np.bitwise_or, complex_math.minimum)
 clamp_p = Elementwise(
     "clamp",
     [ORDERED + "c"] * 3,
@@ -247,7 +251,7 @@ def _round(x: np.ndarray, *, rounding_method: int) -> np.ndarray:
 floor_p = Elementwise("floor", [FLOAT], np.floor)
 ceil_p = Elementwise("ceil", [FLOAT], np.ceil)
 round_p = Elementwise("round", [FLOAT], _round)
-sqrt_p = Elementwise("sqrt", [INEXACT], np.sqrt, lambda t, out, x: t * (0.5 / out), complex_formula=_complex.sqrt)
+sqrt_p = Elementwise("sqrt", [INEXACT], np.sqrt, lambda t, out, x: t * (0.5 / out), complex_formula=complex_math.sqrt)
 square_p = Elementwise("square", [NUMBER], np.square, lambda t, out, x: t * (2 * x), formula=lambda x: x * x)
 
 

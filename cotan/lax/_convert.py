@@ -16,10 +16,10 @@ from cotan._core.source import warn, with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike
 from cotan.interpreters import ad, batching
 from cotan.lax import _formula as F
-from cotan.lax._bounded import convert_bounded
 from cotan.lax._builtin import Builtin
 from cotan.lax._elementwise import ANY, COMPLEX, FLOAT, INEXACT, Elementwise, Linear, widen
 from cotan.lax._formula import Term
+from cotan.lax._ragged import convert_bounded
 
 __all__ = [
     "bitcast_convert_type",

@@ -8,8 +8,8 @@ import numpy as np
 from cotan._core.array import Array
 from cotan._core.avals import ShapedArray
 from cotan._core.typing import ArrayLike
-from cotan.lax import _circular, _complex, _error_function, _exponential
 from cotan.lax import _formula as F
+from cotan.lax._algorithms import circular, complex_math, error_function, exponential
 from cotan.lax._arithmetic import Accuracy
 from cotan.lax._elementwise import FLOAT, INEXACT, NUMBER, Elementwise, Rule, from_scipy, widen
 from cotan.lax._formula import Term, where
@@ -116,42 +116,48 @@ def _over_squared_norm(x: Term, y: Term) -> Term:
     return x / (x * x + y * y) / scale
 
 
-exp_p = _function("exp", np.exp, _exponential.exp, _complex.exp, lambda t, out, x: t * out)
-exp2_p = _function("exp2", np.exp2, _exponential.exp2, _complex.exp2, lambda t, out, x: t * (out * math.log(2)))
-expm1_p = _function("expm1", _expm1, _exponential.expm1, _complex.expm1, lambda t, out, x: t * F.exp(x))
-log_p = _function("log", np.log, _exponential.log, _complex.log, lambda t, out, x: t / x)
-log1p_p = _function("log1p", _log1p, _exponential.log1p, _complex.log1p, lambda t, out, x: t / (x + 1))
+exp_p = _function("exp", np.exp, exponential.exp, complex_math.exp, lambda t, out, x: t * out)
+exp2_p = _function("exp2", np.exp2, exponential.exp2, complex_math.exp2, lambda t, out, x: t * (out * math.log(2)))
+expm1_p = _function("expm1", _expm1, exponential.expm1, complex_math.expm1, lambda t, out, x: t * F.exp(x))
+log_p = _function("log", np.log, exponential.log, complex_math.log, lambda t, out, x: t / x)
+log1p_p = _function("log1p", _log1p, exponential.log1p, complex_math.log1p, lambda t, out, x: t / (x + 1))
 logistic_p = _function(
-    "logistic", _logistic, _exponential.logistic, _complex.logistic, lambda t, out, x: t * (out * (1 - out))
+    "logistic", _logistic, exponential.logistic, complex_math.logistic, lambda t, out, x: t * (out * (1 - out))
 )
 rsqrt_p = _function(
-    "rsqrt", lambda x: 1 / np.sqrt(x), lambda x: 1 / F.sqrt(x), _complex.rsqrt, lambda t, out, x: t * (-0.5 * (out / x))
+    "rsqrt",
+    lambda x: 1 / np.sqrt(x),
+    lambda x: 1 / F.sqrt(x),
+    complex_math.rsqrt,
+    lambda t, out, x: t * (-0.5 * (out / x)),
 )
-cbrt_p = _function("cbrt", np.cbrt, _exponential.cbrt, None, lambda t, out, x: t * (1 / 3 / (out * out)))
-sin_p = _function("sin", np.sin, _circular.sin, _complex.sin, lambda t, out, x: t * F.cos(x))
-cos_p = _function("cos", np.cos, _circular.cos, _complex.cos, lambda t, out, x: t * -F.sin(x))
-tan_p = _function("tan", np.tan, _circular.tan, _complex.tan, lambda t, out, x: t * (1 + out * out))
-asin_p = _function("asin", np.arcsin, _circular.asin, _complex.asin, lambda t, out, x: t * _asin_slope(x))
-acos_p = _function("acos", np.arccos, _circular.acos, _complex.acos, lambda t, out, x: t * -_asin_slope(x))
-atan_p = _function("atan", np.arctan, _circular.atan, _complex.atan, lambda t, out, x: t / (1 + x * x))
-sinh_p = _function("sinh", np.sinh, _exponential.sinh, _complex.sinh, lambda t, out, x: t * F.cosh(x))
-cosh_p = _function("cosh", np.cosh, _exponential.cosh, _complex.cosh, lambda t, out, x: t * F.sinh(x))
-tanh_p = _function("tanh", np.tanh, _exponential.tanh, _complex.tanh, lambda t, out, x: t * ((1 + out) * (1 - out)))
-asinh_p = _function("asinh", np.arcsinh, _exponential.asinh, _complex.asinh, lambda t, out, x: t * _asinh_slope(x))
+cbrt_p = _function("cbrt", np.cbrt, exponential.cbrt, None, lambda t, out, x: t * (1 / 3 / (out * out)))
+sin_p = _function("sin", np.sin, circular.sin, complex_math.sin, lambda t, out, x: t * F.cos(x))
+cos_p = _function("cos", np.cos, circular.cos, complex_math.cos, lambda t, out, x: t * -F.sin(x))
+tan_p = _function("tan", np.tan, circular.tan, complex_math.tan, lambda t, out, x: t * (1 + out * out))
+asin_p = _function("asin", np.arcsin, circular.asin, complex_math.asin, lambda t, out, x: t * _asin_slope(x))
+acos_p = _function("acos", np.arccos, circular.acos, complex_math.acos, lambda t, out, x: t * -_asin_slope(x))
+atan_p = _function("atan", np.arctan, circular.atan, complex_math.atan, lambda t, out, x: t / (1 + x * x))
+sinh_p = _function("sinh", np.sinh, exponential.sinh, complex_math.sinh, lambda t, out, x: t * F.cosh(x))
+cosh_p = _function("cosh", np.cosh, exponential.cosh, complex_math.cosh, lambda t, out, x: t * F.sinh(x))
+tanh_p = _function("tanh", np.tanh, exponential.tanh, complex_math.tanh, lambda t, out, x: t * ((1 + out) * (1 - out)))
+asinh_p = _function("asinh", np.arcsinh, exponential.asinh, complex_math.asinh, lambda t, out, x: t * _asinh_slope(x))
 acosh_p = _function(
-    "acosh", np.arccosh, _exponential.acosh, _complex.acosh, lambda t, out, x: t * (F.rsqrt(x - 1) * F.rsqrt(x + 1))
+    "acosh", np.arccosh, exponential.acosh, complex_math.acosh, lambda t, out, x: t * (F.rsqrt(x - 1) * F.rsqrt(x + 1))
 )
-atanh_p = _function("atanh", np.arctanh, _exponential.atanh, _complex.atanh, lambda t, out, x: t / ((1 - x) * (1 + x)))
+atanh_p = _function(
+    "atanh", np.arctanh, exponential.atanh, complex_math.atanh, lambda t, out, x: t / ((1 - x) * (1 + x))
+)
 erf_p = _function(
-    "erf", from_scipy("erf"), _error_function.erf, None, lambda t, out, x: t * (_ERF_SLOPE * F.exp(-(x * x)))
+    "erf", from_scipy("erf"), error_function.erf, None, lambda t, out, x: t * (_ERF_SLOPE * F.exp(-(x * x)))
 )
 erfc_p = _function(
-    "erfc", from_scipy("erfc"), _error_function.erfc, None, lambda t, out, x: t * (-_ERF_SLOPE * F.exp(-(x * x)))
+    "erfc", from_scipy("erfc"), error_function.erfc, None, lambda t, out, x: t * (-_ERF_SLOPE * F.exp(-(x * x)))
 )
 erf_inv_p = _function(
     "erf_inv",
-    _error_function.erf_inv_reference,
-    _error_function.erf_inv,
+    error_function.erf_inv_reference,
+    error_function.erf_inv,
     None,
     lambda t, out, x: t * (F.exp(out * out) * (1 / _ERF_SLOPE)),
 )
@@ -161,8 +167,8 @@ atan2_p = Elementwise(
     _atan2,
     lambda t, out, y, x: t * _over_squared_norm(x, y),
     lambda t, out, y, x: t * -_over_squared_norm(y, x),
-    formula=_circular.atan2,
-    complex_formula=_complex.atan2,
+    formula=circular.atan2,
+    complex_formula=complex_math.atan2,
 )
 
 
@@ -192,8 +198,8 @@ pow_p = Pow(
     lambda x, y: np.power(x, widen(y)),
     _pow_by_base,
     _pow_by_exponent,
-    formula=_exponential.power,
-    complex_formula=_complex.power,
+    formula=exponential.power,
+    complex_formula=complex_math.power,
 )
 
 

@@ -72,11 +72,11 @@ class Fft(Builtin):
         return getattr(np.fft, name + "n")(x, fft_lengths, range(-len(fft_lengths), 0))
 
     def expand(self, x: Any, *, fft_type: FftType, fft_lengths: Shape) -> Array:
-        from cotan.lax import _fourier
+        from cotan.lax._algorithms import fourier
 
         x = to_array(x)
         out = self.abstract(x.aval, fft_type=fft_type, fft_lengths=fft_lengths)
-        return _fourier.transform(x, out, fft_lengths, inverse=fft_type in (FftType.IFFT, FftType.IRFFT))
+        return fourier.transform(x, out, fft_lengths, inverse=fft_type in (FftType.IFFT, FftType.IRFFT))
 
     def transpose(self, cotangent: Any, x: Any, *, fft_type: FftType, fft_lengths: Shape) -> list[Any]:
         if type(cotangent) is ad.Zero:

@@ -11,10 +11,10 @@ from cotan._core.sizes import at_most, is_symbolic
 from cotan.lax import _creation, _reductions, _shapes
 from cotan.lax import _formula as F
 from cotan.lax._addressing import GatherDimensionNumbers
+from cotan.lax._algorithms.sorting import comes_before, ordered_keys
 from cotan.lax._builtin import Builtin
 from cotan.lax._formula import Term
 from cotan.lax._gather import gather
-from cotan.lax._ordering import comes_before, ordered_keys
 from cotan.lax._scan import scan
 from cotan.lax._sort import comparable
 from cotan.lax._typed import counting, index_dtype

@@ -16,9 +16,9 @@ from cotan._core.sizes import RaggedSize, as_size, max_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, Shape
 from cotan.interpreters import ad, batching
-from cotan.lax._bounded import slice_ragged
 from cotan.lax._builtin import Builtin, aval_of
 from cotan.lax._creation import filled, zeros
+from cotan.lax._ragged import slice_ragged
 from cotan.lax._shapes import (
     broadcast_in_dim,
     check_axes,

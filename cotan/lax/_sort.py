@@ -15,7 +15,8 @@ from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
 from cotan.interpreters import ad, batching
-from cotan.lax import _arithmetic, _creation, _ordering, _shapes
+from cotan.lax import _arithmetic, _creation, _shapes
+from cotan.lax._algorithms import sorting
 from cotan.lax._builtin import Builtin
 from cotan.lax._gather import take_along
 from cotan.lax._typed import counting
@@ -65,7 +66,7 @@ class Sort(Builtin):
         aval = typeof(arrays[0])
         if not aval.size or aval.shape[dimension] == 1:
             return list(arrays)
-        return on_rows(lambda *rows: _ordering.sorted_rows(rows, num_keys), arrays, dimension)
+        return on_rows(lambda *rows: sorting.sorted_rows(rows, num_keys), arrays, dimension)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, dimension: int, **params: Any) -> Any:
         *outputs, order = self.bind(
@@ -110,7 +111,7 @@ class TopK(Builtin):
     def expand(self, x: Any, *, k: int, axis: int) -> list[Any]:
         if not k or not typeof(x).size:
             return [_creation.zeros(aval) for aval in self.abstract(typeof(x), k=k, axis=axis)]
-        (order,) = on_rows(lambda rows: [_ordering.best_in_rows(rows, k)], [x], axis)
+        (order,) = on_rows(lambda rows: [sorting.best_in_rows(rows, k)], [x], axis)
         return [take_along(x, order, axis, unique=True), order]
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, k: int, axis: int) -> Any:

@@ -7,9 +7,9 @@ import numpy as np
 
 from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
-from cotan.lax import _coefficients as C
 from cotan.lax import _formula as F
-from cotan.lax import _gamma, _incomplete
+from cotan.lax._algorithms import coefficients as C
+from cotan.lax._algorithms import gamma_function, incomplete
 from cotan.lax._elementwise import FLOAT, Elementwise, from_scipy
 from cotan.lax._formula import Term, polynomial, where
 from cotan.lax._wide import Wide
@@ -52,9 +52,11 @@ def _no_derivative_in_order(*unused: Term) -> None:
     raise ValueError("polygamma has no derivative with respect to its order, which is a whole number.")
 
 
-lgamma_p = Elementwise("lgamma", [FLOAT], _lgamma_reference, lambda t, out, x: t * F.digamma(x), formula=_gamma.lgamma)
+lgamma_p = Elementwise(
+    "lgamma", [FLOAT], _lgamma_reference, lambda t, out, x: t * F.digamma(x), formula=gamma_function.lgamma
+)
 digamma_p = Elementwise(
-    "digamma", [FLOAT], from_scipy("psi"), lambda t, out, x: t * F.apply("trigamma", x), formula=_gamma.digamma
+    "digamma", [FLOAT], from_scipy("psi"), lambda t, out, x: t * F.apply("trigamma", x), formula=gamma_function.digamma
 )
 # `polygamma(1, x)` is common in gradients, and needs no loop.
 trigamma_p = Elementwise(
@@ -62,51 +64,53 @@ trigamma_p = Elementwise(
     [FLOAT],
     lambda x: from_scipy("zeta")(np.float64(2), x),
     lambda t, out, x: t * F.apply("polygamma", 2, x),
-    formula=_gamma.trigamma,
+    formula=gamma_function.trigamma,
 )
 polygamma_p = Wide(
     "polygamma",
     _polygamma_reference,
-    _gamma.polygamma,
+    gamma_function.polygamma,
     _no_derivative_in_order,
     lambda t, out, m, x: t * F.apply("polygamma", m + 1, x),
 )
-zeta_p = Wide("zeta", from_scipy("zeta"), _gamma.zeta, None, lambda t, out, s, q: t * (-s * F.apply("zeta", s + 1, q)))
+zeta_p = Wide(
+    "zeta", from_scipy("zeta"), gamma_function.zeta, None, lambda t, out, s, q: t * (-s * F.apply("zeta", s + 1, q))
+)
 
 
 def _gamma_density(a: Term, x: Term) -> Term:
-    inside = F.exp(_incomplete.log_gamma_kernel(a, x) - F.log(x))
+    inside = F.exp(incomplete.log_gamma_kernel(a, x) - F.log(x))
     return where(x == 0, F.power(x, a - 1) * F.exp(-F.lgamma(a)), where(x == math.inf, 0, inside))
 
 
 def _beta_density(a: Term, b: Term, x: Term) -> Term:
-    inside = F.exp(_incomplete.log_beta_kernel(a, b, x, 1 - x) - F.log(x) - F.log1p(-x))
+    inside = F.exp(incomplete.log_beta_kernel(a, b, x, 1 - x) - F.log(x) - F.log1p(-x))
     ends = F.power(x, a - 1) * F.power(1 - x, b - 1) * where(x == 0, b, a)
     return where((x == 0) | (x == 1), ends, inside)
 
 
 gamma_density_p = Wide("gamma_density", None, _gamma_density, None, None, loops=False)
 beta_density_p = Wide("beta_density", None, _beta_density, None, None, None, loops=False)
-igamma_grad_a_p = Wide("igamma_grad_a", None, _incomplete.igamma_grad_a, None, None)
-random_gamma_grad_p = Wide("random_gamma_grad", None, _incomplete.random_gamma_grad, None, None)
+igamma_grad_a_p = Wide("igamma_grad_a", None, incomplete.igamma_grad_a, None, None)
+random_gamma_grad_p = Wide("random_gamma_grad", None, incomplete.random_gamma_grad, None, None)
 igamma_p = Wide(
     "igamma",
     from_scipy("gammainc"),
-    _incomplete.igamma,
+    incomplete.igamma,
     lambda t, out, a, x: t * F.apply("igamma_grad_a", a, x),
     lambda t, out, a, x: t * F.apply("gamma_density", a, x),
 )
 igammac_p = Wide(
     "igammac",
     from_scipy("gammaincc"),
-    _incomplete.igammac,
+    incomplete.igammac,
     lambda t, out, a, x: t * -F.apply("igamma_grad_a", a, x),
     lambda t, out, a, x: t * -F.apply("gamma_density", a, x),
 )
 regularized_incomplete_beta_p = Wide(
     "regularized_incomplete_beta",
     from_scipy("betainc"),
-    _incomplete.betainc,
+    incomplete.betainc,
     None,
     None,
     lambda t, out, a, b, x: t * F.apply("beta_density", a, b, x),

@@ -11,10 +11,10 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import typeof
 from cotan.interpreters import ad
-from cotan.lax._call import composite
 from cotan.lax._elementwise import FLOAT, Elementwise, Rule, broadcast_shape, broadcast_to
 from cotan.lax._formula import Term, where
 from cotan.lax._reductions import reduce_max
+from cotan.lax._traced_once import traced_once
 from cotan.lax._while import while_loop
 
 
@@ -75,7 +75,7 @@ class Wide(Elementwise):
         self.partial = functools.cache(self._partial)
         if compute is None:
             self.reference = None  # type: ignore[assignment]
-            self.evaluate = composite(self._expand, compile_from=0) if loops else None
+            self.evaluate = traced_once(self._expand, compile_from=0) if loops else None
         rules = [rule or functools.partial(self._by_partial, position) for position, rule in enumerate(derivatives)]
         super().__init__(name, [kinds] * len(rules), compute, *rules, formula=formula)  # type: ignore[arg-type]
 

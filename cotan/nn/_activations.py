@@ -8,8 +8,8 @@ from cotan._core.array import Array, scalar_like
 from cotan._core.avals import canonicalize_axis
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
-from cotan.lax._call import composite
 from cotan.lax._custom_derivatives import custom_jvp
+from cotan.lax._traced_once import traced_once
 from cotan.numpy._promotion import as_array, to_inexact_array
 
 
@@ -29,7 +29,7 @@ def _relu(x: Array) -> Array:
 
 # The test is on the result, which the next layer keeps anyway, so `x` need not be stored.
 _relu.defjvps(lambda tangent, y, x: _gate(y > 0, tangent))
-_call_relu = composite(_relu)
+_call_relu = traced_once(_relu)
 
 
 def relu(x: ArrayLike) -> Array:
@@ -43,7 +43,7 @@ def _relu6(x: Array) -> Array:
 
 
 _relu6.defjvps(lambda tangent, y, x: _gate((y > 0) & (y < 6), tangent))
-_call_relu6 = composite(_relu6)
+_call_relu6 = traced_once(_relu6)
 
 
 def relu6(x: ArrayLike) -> Array:
@@ -114,7 +114,7 @@ def _softplus(x: Array) -> Array:
 
 
 _softplus.defjvps(lambda tangent, y, x: tangent * lax.logistic(x))
-_call_softplus = composite(_softplus)
+_call_softplus = traced_once(_softplus)
 
 
 def softplus(x: ArrayLike) -> Array:
@@ -134,7 +134,7 @@ def mish(x: ArrayLike) -> Array:
     return x * lax.tanh(softplus(x))
 
 
-@composite
+@traced_once
 def _exponential_linear(x: Array, alpha: ArrayLike) -> Array:
     # The inner `where` keeps an overflow in the unused branch out of the gradient.
     return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0.0, x)))
@@ -156,7 +156,7 @@ def selu(x: ArrayLike) -> Array:
     return 1.0507009873554805 * elu(x, 1.6732632423543772)
 
 
-@composite
+@traced_once
 def _gelu(x: Array, *, approximate: bool) -> Array:
     x = lax.convert_element_type(x, x.dtype)  # never weakly typed, as in JAX
     if not approximate:

@@ -14,7 +14,7 @@ from cotan._core.source import with_user_line
 from cotan._core.tree import tree_map
 from cotan._core.typing import ArrayLike, DType, Shape
 from cotan.lax._attention import fused_attention
-from cotan.lax._call import composite
+from cotan.lax._traced_once import traced_once
 from cotan.nn._scores import Band, Operands, Style, dropout_factors, finished_scores
 from cotan.nn._softmax import logsumexp, softmax
 from cotan.nn._tiled_attention import tiled_attention
@@ -56,7 +56,7 @@ def _is_long(x: Operands, style: Style) -> bool:
     return x.blocks is not None or min(x.query.shape[-2], x.key.shape[-2]) > min(style.tile)
 
 
-@functools.partial(composite, compile_from=1 << 15)
+@functools.partial(traced_once, compile_from=1 << 15)
 def _attention(
     scale: ArrayLike, query_lengths: Array | None, *fields: Any, style: Style, heads_first: bool, with_residual: bool
 ) -> tuple[Array, Array | None]:

@@ -10,8 +10,8 @@ from cotan import numpy as jnp
 from cotan._core.array import Array
 from cotan._core.config import settings
 from cotan._core.typing import ArrayLike
-from cotan.lax._call import composite
 from cotan.lax._custom_derivatives import custom_jvp
+from cotan.lax._traced_once import traced_once
 from cotan.numpy._promotion import as_array, promote_args_inexact, to_inexact_array
 
 Axis: TypeAlias = int | Sequence[int] | None
@@ -56,7 +56,7 @@ def _softmax_jvp(axis: Axis, primals: Any, tangents: Any) -> tuple[Array, Array]
     return y, y * (tangent - jnp.sum(y * tangent, axis, keepdims=True))
 
 
-@composite
+@traced_once
 def _softmax(x: Array, where: Array | None, *, axis: Axis) -> Array:
     return (_softmax_with_rule if settings.jax_softmax_custom_jvp else _masked_probabilities)(x, where, axis)
 
@@ -66,7 +66,7 @@ def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Ar
     return _softmax(to_inexact_array("softmax", x), _optional("softmax", where), axis=_hashable(axis))
 
 
-@composite
+@traced_once
 def _log_softmax(x: Array, where: Array | None, *, axis: Axis) -> Array:
     if where is not None:
         x = jnp.where(where, x, -math.inf)
@@ -80,7 +80,7 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
     return _log_softmax(to_inexact_array("log_softmax", x), _optional("log_softmax", where), axis=_hashable(axis))
 
 
-@composite
+@traced_once
 def _logsumexp(a: Array, b: Array | None, where: Array | None, *, axis: Axis, keepdims: bool, signed: bool) -> Any:
     if b is not None:
         a, b = jnp.broadcast_arrays(*promote_args_inexact("logsumexp", a, b))

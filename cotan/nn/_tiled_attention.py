@@ -21,14 +21,14 @@ from cotan._core.tree import PyTreeDef, tree_flatten, tree_map
 from cotan._core.typing import Shape
 from cotan.interpreters import ad
 from cotan.lax._builtin import Builtin
-from cotan.lax._call import composite
 from cotan.lax._elementwise import unbroadcast
+from cotan.lax._traced_once import traced_once
 from cotan.nn import _strip_attention as strips
 from cotan.nn._scores import Band, Operands, Style, capped, dropout_factors, heads_shape, visible
 
 _LANES = 16
 _ORIGIN = np.int32(0)
-_compiled = functools.partial(composite, compile_from=0)
+_compiled = functools.partial(traced_once, compile_from=0)
 
 
 def tile_size(length: int, most: int) -> int:

@@ -11,7 +11,7 @@ from cotan._core.array import Array, ArrayImpl, scalar_like
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, eval_trace, state
 from cotan._core.typing import ArrayLike
-from cotan.lax._call import composite
+from cotan.lax._traced_once import traced_once
 from cotan.numpy._promotion import (
     as_array,
     as_arrays,
@@ -177,7 +177,7 @@ def _nonzero_divisor(y: Array) -> Array:
     return jnp.where(y == 0, 1, y) if y.aval.kind in "iu" else y
 
 
-@composite
+@traced_once
 def _floor_divide(x: Array, y: Array) -> Array:
     if x.aval.kind == "u":
         return lax.div(x, y)
@@ -192,7 +192,7 @@ def _floor_divide(x: Array, y: Array) -> Array:
     return jnp.where(y == 0, plain, jnp.where(quotient == 0, plain * 0, quotient))
 
 
-@composite
+@traced_once
 def _remainder(x: Array, y: Array) -> Array:
     y = _nonzero_divisor(y)
     rest = lax.rem(x, y)
@@ -247,7 +247,7 @@ def _until_zero(step: Callable[..., tuple[Array, ...]], *values: Array) -> Array
     return values[0]
 
 
-@composite
+@traced_once
 def _integer_power(base: Array, exponent: Array) -> Array:
     def step(result: Array, factor: Array, bits: Array) -> tuple[Array, ...]:
         return jnp.where(bits & 1 == 1, result * factor, result), factor * factor, bits >> 1
@@ -298,7 +298,7 @@ def _magnitudes(name: str, x1: ArrayLike, x2: ArrayLike) -> list[Array]:
     return broadcast_together(name, absolute(x1), absolute(x2))
 
 
-@composite
+@traced_once
 def _euclid(x: Array, y: Array) -> Array:
     def step(a: Array, b: Array) -> tuple[Array, ...]:
         return jnp.where(b == 0, a, b), lax.rem(a, _nonzero_divisor(b))

@@ -13,7 +13,7 @@ from cotan._core.sizes import is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
-from cotan.lax._call import composite
+from cotan.lax._traced_once import traced_once
 from cotan.numpy._arithmetic import require_real
 from cotan.numpy._promotion import as_array, as_arrays, convert, promote_dtypes_inexact, to_inexact_array
 from cotan.numpy._reductions import Axis, reduced_axes
@@ -121,7 +121,7 @@ def unwrap(p: ArrayLike, discont: ArrayLike = None, axis: int = -1, period: Arra
     return jnp.concatenate([_part(p, axis, None, 1), _part(p, axis, 1, None) + jnp.cumsum(jumps, axis)], axis)
 
 
-@composite
+@traced_once
 def _along_segments(x: Array, xp: Array, fp: Array) -> Array:
     """Linear interpolation that continues the first and last segments."""
     after = jnp.clip(jnp.searchsorted(xp, x, side="right"), 1, xp.size - 1)

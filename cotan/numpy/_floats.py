@@ -10,7 +10,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType
-from cotan.lax._call import composite
+from cotan.lax._traced_once import traced_once
 from cotan.numpy._arithmetic import require_real
 from cotan.numpy._promotion import as_array, as_arrays, convert, promote_args_inexact, to_inexact_array
 from cotan.numpy._reductions import accumulator
@@ -79,7 +79,7 @@ def _scale(x: Array, exponent: Array) -> Array:
     return x * _power_of_two(jnp.clip(exponent, lowest, highest), x.dtype)
 
 
-@composite
+@traced_once
 def _ldexp(x: Array, exponent: Array) -> Array:
     # Going through a float saturates an exponent of any width.
     exponent = convert(jnp.clip(convert(exponent, dtypes.float32), -9999, 9999), dtypes.int32)
@@ -94,7 +94,7 @@ def ldexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return _ldexp(to_inexact_array("ldexp", x1), x2)
 
 
-@composite
+@traced_once
 def _frexp(x: Array) -> tuple[Array, Array]:
     wide = _widened(x)
     info = dtypes.finfo(wide.dtype)
@@ -113,7 +113,7 @@ def frexp(x: ArrayLike, /) -> tuple[Array, Array]:
     return _frexp(x)
 
 
-@composite
+@traced_once
 def _logarithm(x: Array, *, base: int) -> Array:
     """Taking the exponent out first makes the result exact at whole powers of the base."""
     wide = _widened(x)

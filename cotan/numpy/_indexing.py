@@ -15,8 +15,8 @@ from cotan._core.source import warn, with_user_line
 from cotan._core.trace import eval_trace, state
 from cotan._core.typing import ArrayLike, Shape
 from cotan.lax._addressing import CLIP, FILL_OR_DROP, PROMISE_IN_BOUNDS, GatherScatterMode
-from cotan.lax._bounded import index_ragged
 from cotan.lax._creation import zeros
+from cotan.lax._ragged import index_ragged
 from cotan.lax._shapes import broadcast_to, without
 from cotan.lax._typed import index_dtype
 from cotan.numpy._conversion import asarray

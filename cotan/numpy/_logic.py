@@ -9,7 +9,7 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
-from cotan.lax._call import composite
+from cotan.lax._traced_once import traced_once
 from cotan.numpy._arithmetic import absolute, imag, require_real
 from cotan.numpy._promotion import (
     as_array,
@@ -198,7 +198,7 @@ def isreal(x: ArrayLike) -> Array:
     return logical_not(imag(as_array("isreal", x)))
 
 
-@composite
+@traced_once
 def _isclose(a: Array, b: Array, rtol: ArrayLike, atol: ArrayLike, *, equal_nan: bool) -> Array:
     gap = lax.abs(a - b)
     rtol, atol = (convert(x, gap.dtype) for x in (rtol, atol))

@@ -9,7 +9,7 @@ from cotan._core.array import Array
 from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
-from cotan.lax._call import composite
+from cotan.lax._traced_once import traced_once
 from cotan.numpy._arithmetic import require_real
 from cotan.numpy._promotion import as_arrays, convert, to_inexact_array
 from cotan.numpy._reductions import Axes, Axis, accumulator, keep_axes, reduced_axes
@@ -61,7 +61,7 @@ def _weighted(rows: Array, q: Array, weights: Array) -> Array:
     return jnp.where(valid, _pick(rows, index), math.nan)
 
 
-@composite
+@traced_once
 def _quantiles(a: Array, q: Array, weights: Any, *, axes: Axes, method: str, skip_nan: bool) -> Array:
     rows = _as_rows(convert(a, accumulator(a.dtype)), axes)
     outer = rows.shape[:-1]

@@ -15,7 +15,7 @@ from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error, state
 from cotan._core.typing import ArrayLike, DType, DTypeLike
 from cotan.lax._axis_names import Part, Resolved, resolve, size_of
-from cotan.lax._call import composite
+from cotan.lax._traced_once import traced_once
 from cotan.numpy import _arithmetic
 from cotan.numpy._logic import truth
 from cotan.numpy._promotion import as_array, broadcast_together, convert, reject_out, user_dtype
@@ -129,7 +129,7 @@ def _total_dtype(name: str, a: Array, dtype: DTypeLike, promote_integers: bool) 
     return default if kind in "biu" and a.dtype.itemsize < default.itemsize else a.dtype
 
 
-@functools.partial(composite, compile_from=0)
+@functools.partial(traced_once, compile_from=0)
 def _widened_sum(a: Array, *, axes: Axes, dtype: DType) -> Array:
     """Compiled even when it is called eagerly, so that no wide copy of the array is made."""
     return convert(lax.reduce_sum(convert(a, accumulator(dtype)), axes), dtype)

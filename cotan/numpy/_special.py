@@ -10,7 +10,7 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
-from cotan.lax._call import composite
+from cotan.lax._traced_once import traced_once
 from cotan.numpy._arithmetic import real, require_real
 from cotan.numpy._promotion import convert, promote_args_inexact, to_inexact_array
 from cotan.numpy._reductions import accumulator
@@ -28,7 +28,7 @@ def _ordered(x: Array, y: Array) -> tuple[Array, Array]:
     return lax.select_n_p.bind(swap, x, y), lax.select_n_p.bind(swap, y, x)
 
 
-@composite
+@traced_once
 def _log_of_sum(x: Array, y: Array, *, log_base: float) -> Array:
     low, high = _ordered(x, y)
     gap = jnp.where((low == high) & jnp.isinf(real(high)), 0, low - high)
@@ -49,7 +49,7 @@ def logaddexp2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return _log_of_sum(*promote_args_inexact("logaddexp2", x1, x2), log_base=math.log(2))
 
 
-@composite
+@traced_once
 def _hypot(x: Array, y: Array) -> Array:
     low, high = _ordered(lax.abs(x), lax.abs(y))
     origin = (low == 0) & (high == 0)
@@ -75,7 +75,7 @@ def _even_function(x: Array, scale: float, series: Sequence[float], formula: Cal
     return convert(jnp.where(near, total, formula(jnp.where(near, 1, u))), x.dtype, x.weak_type)
 
 
-@composite
+@traced_once
 def _sinc(x: Array) -> Array:
     return _even_function(x, math.pi, _SINC_SERIES, lambda u: lax.sin(u) / u)
 
@@ -85,7 +85,7 @@ def sinc(x: ArrayLike, /) -> Array:
     return _sinc(to_inexact_array("sinc", x))
 
 
-@composite
+@traced_once
 def _i0(x: Array) -> Array:
     def formula(u: Array) -> Array:
         root = lax.exp(lax.abs(u) / 2)  # The whole exponential overflows before the result does.

@@ -13,9 +13,9 @@ from cotan._core.avals import canonicalize_axis
 from cotan._core.sizes import dynamic_size, is_symbolic, max_dim, min_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike, Shape
-from cotan.lax._bounded import bounds
 from cotan.lax._convert import convert
 from cotan.lax._creation import zeros
+from cotan.lax._ragged import bounds
 from cotan.numpy._axes import moveaxis, ravel
 from cotan.numpy._conversion import placed
 from cotan.numpy._creation import float_unless_given, static_int

@@ -11,7 +11,7 @@ from cotan._core.array import Array, is_array_like, typeof
 from cotan._core.avals import SymbolicSize, canonicalize_shape
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape
-from cotan.lax._call import composite
+from cotan.lax._traced_once import traced_once
 from cotan.numpy._promotion import user_dtype
 from cotan.random._reuse import consuming
 
@@ -20,12 +20,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def sampler(function: F) -> F:
     """Trace a sampler once for each set of types, and compile it when an eager draw is large."""
-    return consuming(composite(function, compile_from=1 << 15))
+    return consuming(traced_once(function, compile_from=1 << 15))
 
 
 def looping_sampler(function: F) -> F:
     """Like `sampler`, for one with a loop, which would otherwise be traced and compiled again at every eager call."""
-    return consuming(composite(function, compile_from=0))
+    return consuming(traced_once(function, compile_from=0))
 
 
 def dtype_of_kind(name: str, dtype: DTypeLike, kinds: str) -> DType:

@@ -5,7 +5,7 @@ import pytest
 
 from cotan import lax
 from cotan._core import dtypes, narrow_types
-from cotan.lax._narrow import decode, encode
+from cotan.lax._algorithms.narrow_dtypes import decode, encode
 
 SMALL = [dtype for dtype in map(np.dtype, narrow_types.KINDS) if dtypes.is_small(dtype)]
 SMALL_FLOATS = [dtype for dtype in SMALL if dtypes.is_inexact(dtype)]

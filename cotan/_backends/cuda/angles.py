@@ -5,7 +5,7 @@ from typing import Any
 
 from cotan._core import dtypes
 from cotan.lax import _formula as F
-from cotan.lax._circular import sin_and_cos_reduced
+from cotan.lax._algorithms.circular import sin_and_cos_reduced
 from cotan.lax._formula import Term
 
 _WORD, _MASK = 32, (1 << 32) - 1

@@ -16,8 +16,9 @@ from cotan._backends.cuda.merging import MergePass
 from cotan._core import dtypes
 from cotan._core.array import typeof
 from cotan._core.avals import ShapedArray
-from cotan.lax import _creation, _cumulative, _ordering
+from cotan.lax import _creation, _cumulative
 from cotan.lax import _formula as F
+from cotan.lax._algorithms import sorting
 from cotan.lax._builtin import Builtin
 from cotan.lax._formula import Term
 from cotan.lax._gather import take_along
@@ -127,14 +128,14 @@ def _sorting_order(keys: Sequence[Any]) -> Any:
 
 def _sort(*arrays: Any, dimension: int, is_stable: bool, num_keys: int) -> Any:
     def sort_rows(*rows: Any) -> list[Any]:
-        order = _sorting_order([key.value for key in _ordering.ordered_keys(rows[:num_keys])])
+        order = _sorting_order([key.value for key in sorting.ordered_keys(rows[:num_keys])])
         return [take_along(x, order, 1, unique=True) for x in rows]
 
     return NotImplemented if typeof(arrays[0]).shape[dimension] <= _COUNTED else on_rows(sort_rows, arrays, dimension)
 
 
 def _best_positions(rows: Any, k: int) -> Any:
-    keys = ~_ordering.ordered_key(rows, total=True)
+    keys = ~sorting.ordered_key(rows, total=True)
     (count, length), positions = typeof(rows).shape, Term(counting(typeof(rows).shape, 1))
     if k <= _ROUNDS:
         found, left = [], positions >= 0

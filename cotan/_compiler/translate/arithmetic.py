@@ -42,9 +42,9 @@ def wide_dtype(dtype: DType) -> DType:
 
 @functools.cache
 def _recoder(dtype: DType, decoding: bool) -> Routine:
-    from cotan.lax import _narrow
+    from cotan.lax._algorithms import narrow_dtypes
 
-    function, given = (_narrow.decode, dtypes.uint8) if decoding else (_narrow.encode, wide_dtype(dtype))
+    function, given = (narrow_dtypes.decode, dtypes.uint8) if decoding else (narrow_dtypes.encode, wide_dtype(dtype))
     return routine_of(function.__name__, trace_closed(lambda x: [function(x, dtype)], [ShapedArray((), given)]))
 
 

@@ -14,7 +14,7 @@ from cotan.experimental.sparse._base import SparseInfo, refuse
 from cotan.experimental.sparse._entries import Entries, unpack
 from cotan.interpreters import ad
 from cotan.lax._builtin import Builtin, aval_of
-from cotan.lax._call import composite
+from cotan.lax._traced_once import traced_once
 
 _COMPILED_FROM = 1 << 14  # elements in an operand, from which one compiled pass beats many eager ones
 _MATRIX_PRODUCT = ((1,), (0,)), ((), ())
@@ -26,7 +26,7 @@ class Sparse(Builtin):
 
     def __init__(self, name: str, function: Callable[..., Any], factors: Sequence[int] | None = None) -> None:
         self.function, self.factors, self.multiple_results = function, factors or (), factors is None
-        self._compiled = composite(function, compile_from=0)
+        self._compiled = traced_once(function, compile_from=0)
         super().__init__(name)
 
     def expand(self, *args: Any, **params: Any) -> Any:

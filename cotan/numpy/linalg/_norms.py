@@ -12,14 +12,14 @@ from cotan._core.array import Array
 from cotan._core.sizes import max_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
-from cotan.lax._call import composite
+from cotan.lax._traced_once import traced_once
 from cotan.numpy._promotion import as_array, to_inexact_array
 from cotan.numpy._reductions import reduced_axes
 from cotan.numpy.linalg._decompositions import svd, svdvals
 from cotan.numpy.linalg._inverses import inv
 
 
-@composite
+@traced_once
 def _vector_norm(x: Array, *, order: Any, axes: tuple[int, ...], keepdims: bool) -> Array:
     if order is None or order == 2:
         squares = x.real * x.real + x.imag * x.imag if x.aval.kind == "c" else x * x

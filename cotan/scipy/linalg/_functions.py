@@ -14,7 +14,7 @@ from cotan._core.array import Array
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
 from cotan._transforms.autodiff import jvp
-from cotan.lax._call import composite
+from cotan.lax._traced_once import traced_once
 from cotan.lax.linalg._matrix import (
     adjoint,
     as_column,
@@ -55,7 +55,7 @@ def _pade(a: Array, degree: int, upper_triangular: bool) -> Array:
     return jnp.linalg.solve(even - odd, even + odd)
 
 
-@functools.partial(composite, compile_from=0)
+@functools.partial(traced_once, compile_from=0)
 def _expm(a: Array, *, upper_triangular: bool, max_squarings: int) -> Array:
     # The degree, and the norm up to which it is exact to rounding, are from Higham (2005).
     degree, reach = (13, 5.371920351148152) if dtypes.finfo(a.dtype).bits == 64 else (7, 3.925724783138660)

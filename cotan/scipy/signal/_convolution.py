@@ -9,7 +9,7 @@ from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
-from cotan.lax._fourier import fast_length
+from cotan.lax._algorithms.fourier import fast_length
 from cotan.lax.linalg._matrix import conj, part
 from cotan.numpy._promotion import as_array, promote_dtypes_inexact
 from cotan.scipy.linalg._factorisations import check_option

@@ -13,11 +13,17 @@ from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
 from cotan.lax import _formula as F
-from cotan.lax import _gamma
-from cotan.lax._circular import sin_and_cos_pi
+from cotan.lax._algorithms import gamma_function
+from cotan.lax._algorithms.circular import sin_and_cos_pi
+from cotan.lax._algorithms.gamma_function import (
+    HALF_LOG_TWO_PI,
+    STIRLING_FROM,
+    alternating_sign,
+    is_pole,
+    stirling_remainder,
+)
 from cotan.lax._elementwise import COMPLEX, FLOAT, Elementwise, from_scipy
 from cotan.lax._formula import Term, make_complex, where
-from cotan.lax._gamma import HALF_LOG_TWO_PI, STIRLING_FROM, alternating_sign, is_pole, stirling_remainder
 from cotan.lax._wide import Wide
 from cotan.numpy._promotion import as_array, promote_args_inexact
 from cotan.scipy.special._apply import call, real_args, strong
@@ -58,7 +64,7 @@ def _loggamma_complex(z: Term) -> Term:
     w = w + 10
     inverse, series = 1 / w, w.like(0)
     for k in range(8, 0, -1):
-        series = series * (inverse * inverse) + _gamma.bernoulli(2 * k) / (2 * k * (2 * k - 1))
+        series = series * (inverse * inverse) + gamma_function.bernoulli(2 * k) / (2 * k * (2 * k - 1))
     right = (w - 0.5) * F.log(w) - w + HALF_LOG_TWO_PI + series * inverse - steps
     # In the upper half plane, sin(pi z) = i/2 exp(-i pi z) (1 - exp(2 i pi z)) has a continuous logarithm.
     wave = F.log(-F.expm1(make_complex(-2 * math.pi * y, 2 * math.pi * (x - F.rint(x)))))
@@ -77,7 +83,7 @@ def _digamma_complex(z: Term) -> Term:
     steps = sum((1 / (w + k) for k in range(1, 10)), 1 / w)
     inverse, series = 1 / (w + 10), w.like(0)
     for k in range(8, 0, -1):
-        series = (series + _gamma.bernoulli(2 * k) / (2 * k)) * (inverse * inverse)
+        series = (series + gamma_function.bernoulli(2 * k) / (2 * k)) * (inverse * inverse)
     right = F.log(w + 10) - 0.5 * inverse - series - steps
     return where(left, right - math.pi / F.tan(math.pi * z), right)
 
@@ -133,7 +139,7 @@ def _poch(z: Term, m: Term) -> Term:
 
 def _riemann_zeta(s: Term) -> Term:
     left = s < -0.5
-    right = _gamma.hurwitz(where(left, 1 - s, s), s.like(1))
+    right = gamma_function.hurwitz(where(left, 1 - s, s), s.like(1))
     size = F.exp(F.lgamma(1 - s) + (s - 1) * (2 * HALF_LOG_TWO_PI))
     sine = sin_and_cos_pi(0.5 * s)[0]
     return where(left, where((sine == 0) & (size == math.inf), 0, 2 * sine * size * right), right)
@@ -289,7 +295,7 @@ def bernoulli(n: int) -> Array:
     if n < 0:
         raise ValueError(with_user_line(f"n must be a non-negative integer, got {n}."))
     # From index 260 on, they overflow float64.
-    even = [_gamma.bernoulli(k) if k < 260 else math.inf * (-1) ** (k // 2 + 1) for k in range(2, n + 1, 2)]
+    even = [gamma_function.bernoulli(k) if k < 260 else math.inf * (-1) ** (k // 2 + 1) for k in range(2, n + 1, 2)]
     numbers = np.zeros(n + 1)
     numbers[:2], numbers[2::2] = [1, -0.5][: n + 1], even
     return jnp.asarray(numbers)

@@ -6,9 +6,9 @@ import math
 from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
 from cotan.lax import _formula as F
+from cotan.lax._algorithms.gamma_function import is_pole
 from cotan.lax._elementwise import from_scipy
 from cotan.lax._formula import Term, where
-from cotan.lax._gamma import is_pole
 from cotan.lax._wide import Wide, repeat
 from cotan.scipy.special._apply import call
 from cotan.scipy.special._gamma import gamma_sign

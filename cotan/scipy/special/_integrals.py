@@ -9,9 +9,9 @@ from cotan import numpy as jnp
 from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
 from cotan.lax import _formula as F
+from cotan.lax._algorithms.gamma_function import bernoulli
 from cotan.lax._elementwise import from_scipy
 from cotan.lax._formula import Term, make_complex, polynomial, where
-from cotan.lax._gamma import bernoulli
 from cotan.lax._wide import Wide, repeat
 from cotan.scipy.special._apply import call, real_args, strong
 

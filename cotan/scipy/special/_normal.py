@@ -9,11 +9,11 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
-from cotan.lax import _coefficients as C
 from cotan.lax import _formula as F
-from cotan.lax._circular import sin_and_cos_pi
+from cotan.lax._algorithms import coefficients as C
+from cotan.lax._algorithms.circular import sin_and_cos_pi
+from cotan.lax._algorithms.error_function import ERFC_LIMIT, erf_inv_with_gap, erfcx_positive, gaussian
 from cotan.lax._elementwise import COMPLEX, FLOAT, Elementwise, from_scipy
-from cotan.lax._error_function import ERFC_LIMIT, erf_inv_with_gap, erfcx_positive, gaussian
 from cotan.lax._formula import Term, fma, make_complex, polynomial, where
 from cotan.lax._wide import Wide
 from cotan.numpy._promotion import promote_args_inexact, promote_dtypes_complex

@@ -3,9 +3,9 @@
 import functools
 
 from cotan.lax import _formula as F
+from cotan.lax._algorithms.incomplete import log_beta_tail, log_gamma_tail
 from cotan.lax._elementwise import from_scipy
 from cotan.lax._formula import Term, where
-from cotan.lax._incomplete import log_beta_tail, log_gamma_tail
 from cotan.lax._wide import Wide
 
 

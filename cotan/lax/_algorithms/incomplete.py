@@ -2,11 +2,11 @@
 
 import math
 
-from cotan.lax import _coefficients as C
 from cotan.lax import _formula as F
-from cotan.lax._error_function import erfcx_positive
+from cotan.lax._algorithms import coefficients as C
+from cotan.lax._algorithms.error_function import erfcx_positive
+from cotan.lax._algorithms.gamma_function import HALF_LOG_TWO_PI, STIRLING_FROM, stirling_remainder
 from cotan.lax._formula import Term, fma, polynomial, where
-from cotan.lax._gamma import HALF_LOG_TWO_PI, STIRLING_FROM, stirling_remainder
 from cotan.lax._wide import differentiate, repeat
 
 # Above this, the loops would be long, and three terms of Temme's uniform expansion are enough (DLMF 8.12).

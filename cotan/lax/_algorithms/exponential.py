@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from cotan._core import dtypes
-from cotan.lax import _coefficients as C
 from cotan.lax import _formula as F
+from cotan.lax._algorithms import coefficients as C
+from cotan.lax._algorithms.libm import integer_shifter
 from cotan.lax._formula import Term, at_least, at_most, fma, polynomial, where
-from cotan.lax._libm import integer_shifter
 
 LN2 = math.log(2)
 # ln(2) as a sum of two floats, in each precision.

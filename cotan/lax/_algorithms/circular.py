@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from cotan.lax import _coefficients as C
 from cotan.lax import _formula as F
+from cotan.lax._algorithms import coefficients as C
+from cotan.lax._algorithms.libm import integer_shifter, rarely
 from cotan.lax._formula import Term, fma, polynomial, where
-from cotan.lax._libm import integer_shifter, rarely
 
 # pi/2 as a sum of three floats, in each precision. All are positive, so that taking none of them leaves -0 as it is.
 _HALF_PI = (

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cotan.lax import _coefficients as C
-from cotan.lax import _exponential
 from cotan.lax import _formula as F
+from cotan.lax._algorithms import coefficients as C
+from cotan.lax._algorithms import exponential
 from cotan.lax._formula import Term, at_most, fma, polynomial, rational, where
 
 ERFC_LIMIT = (10.1, 27.3)  # where erfc has underflowed
@@ -24,7 +24,7 @@ def gaussian(x: Term, factor: Term, rate: float = 1.0) -> Term:
     """
     scaled = x * -rate
     head = scaled * x
-    return _exponential.exp_nonpositive(head, fma(scaled, x, -head), factor)
+    return exponential.exp_nonpositive(head, fma(scaled, x, -head), factor)
 
 
 def _erfc_positive(x: Term) -> Term:
@@ -39,7 +39,7 @@ def erfc(x: Term) -> Term:
 
 def erf(x: Term) -> Term:
     if not x.double:
-        return _exponential.saturating(x, 3.92, C.ERF_SINGLE)
+        return exponential.saturating(x, 3.92, C.ERF_SINGLE)
     z = x * x
     return where(z < 1, x * polynomial(z, C.ERF_DOUBLE), F.flip_sign(1 - _erfc_positive(abs(x)), x))
 
@@ -62,7 +62,7 @@ def erf_inv(x: Term) -> Term:
     gap = fma(-x, x, 1)
     # The signs of the odd coefficients absorb that of w = -log(gap).
     mirrored = [[c * (-1) ** k for k, c in enumerate(side)] for side in C.ERF_INV[False]]
-    return x * _inverse_edges(gap, rational(_exponential.log_normal(gap), mirrored))
+    return x * _inverse_edges(gap, rational(exponential.log_normal(gap), mirrored))
 
 
 def _numpy_rational(x: np.ndarray, coefficients: Sequence[Sequence[Any]]) -> np.ndarray:

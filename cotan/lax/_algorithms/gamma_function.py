@@ -3,9 +3,9 @@
 import functools
 import math
 
-from cotan.lax import _coefficients as C
 from cotan.lax import _formula as F
-from cotan.lax._circular import sin_and_cos_pi
+from cotan.lax._algorithms import coefficients as C
+from cotan.lax._algorithms.circular import sin_and_cos_pi
 from cotan.lax._formula import Term, fma, polynomial, rational, where
 from cotan.lax._wide import repeat
 
