@@ -317,6 +317,11 @@ def result_type(*args: Any, return_weak_type_flag: bool = False) -> Any:
     return (dtype, weak) if return_weak_type_flag else dtype
 
 
+def accumulator(dtype: DType) -> DType:
+    """The type to add up in: a narrow float would soon stop growing."""
+    return float32 if dtype.itemsize < 4 and kind(dtype) == "f" else dtype
+
+
 def scalar_type_of(x: Any) -> type:
     """The Python scalar type that matches a value's dtype."""
     dtype = dtype_and_weak(x)[0]

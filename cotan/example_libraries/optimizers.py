@@ -148,7 +148,12 @@ def sgd(step_size: Any) -> _Rules:
 @optimizer
 def momentum(step_size: Any, mass: float) -> _Rules:
     """Descent along a velocity, which keeps the fraction `mass` of itself and gains the gradient."""
-    return _descent(step_size, 1, lambda step, grad, velocity: (mass * velocity + grad,) * 2)
+
+    def direction(step: Any, grad: Array, velocity: Array) -> tuple[Array, ...]:
+        velocity = mass * velocity + grad
+        return velocity, velocity
+
+    return _descent(step_size, 1, direction)
 
 
 @optimizer

@@ -28,6 +28,7 @@ class Builtin(Primitive):
     - `partial_eval(trace, *args)` and `dce(used_outputs, eqn)`, for a primitive that holds a jaxpr.
     - `expand(*args)`: the same computation in simpler primitives. The compiler uses it for every primitive that it
       does not know, and it stands in for a missing `abstract`, `reference`, `jvp`, `transpose` or `batch`.
+    - `expand_on_accelerator(*args)`: what a GPU or a TPU uses in place of `expand`, where another form suits it better.
     - `expand_complex(*args)`: what the compiler uses when an input or output is complex.
     """
 

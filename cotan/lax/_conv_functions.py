@@ -13,9 +13,9 @@ from cotan._core.typing import ArrayLike, DTypeLike, Shape
 from cotan.lax import _logic, _shapes
 from cotan.lax._convolution import ConvDimensionNumbers, conv_general_dilated_p
 from cotan.lax._dot import arrange, dot_general
-from cotan.lax._geometry import dilated, explicit_padding, padtype_to_pads, window_counts
+from cotan.lax._geometry import explicit_padding, padtype_to_pads, window_counts
 from cotan.lax._precision import PrecisionLike, canonicalize_precision
-from cotan.lax._shapes import int_tuple
+from cotan.lax._shapes import dilated, int_tuple
 from cotan.lax._typed import cast, counting
 
 __all__ = [

@@ -14,8 +14,9 @@ from cotan.interpreters import ad, batching
 from cotan.lax import _creation, _shapes, _slicing
 from cotan.lax._builtin import aval_of
 from cotan.lax._dot import Bilinear, accumulation_dtype, arrange, contract, product_dtype
-from cotan.lax._geometry import Padding, backward_padding, dilated, numpy_windows, padded, window_counts
+from cotan.lax._geometry import Padding, backward_padding, numpy_windows, padded, window_counts
 from cotan.lax._opaque import strided_view_p
+from cotan.lax._shapes import dilated
 from cotan.lax._typed import cast
 
 __all__ = ["ConvDimensionNumbers", "conv_general_dilated_p"]

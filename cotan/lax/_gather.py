@@ -169,6 +169,13 @@ def gather(
     )
 
 
+def take_rows(x: Any, positions: Any, **options: Any) -> Array:
+    """`x[positions]`, with the options of `gather`."""
+    shape, listed = typeof(x).shape, typeof(positions).shape
+    numbers = GatherDimensionNumbers(tuple(range(len(listed), len(listed) + len(shape) - 1)), (0,), (0,))
+    return gather(x, _shapes.reshape(positions, (*listed, 1)), numbers, (1, *shape[1:]), **options)
+
+
 def take_along(x: Any, positions: Any, axis: int, unique: bool = False) -> Any:
     """`take_along_axis` for positions that are in bounds and have `x`'s shape on every other axis."""
     shape, wanted = typeof(x).shape, typeof(positions).shape

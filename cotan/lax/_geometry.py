@@ -10,16 +10,12 @@ from cotan._core.array import scalar_like, typeof
 from cotan._core.sizes import as_size, at_most, max_dim, min_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import Shape
+from cotan.lax._shapes import dilated
 from cotan.lax._slicing import pad, pad_p
 
 __all__ = ["padtype_to_pads"]
 
 Padding = tuple[tuple[int, int], ...]
-
-
-def dilated(size: int, dilation: int) -> int:
-    """The extent of `size` elements that lie `dilation` apart."""
-    return size if dilation == 1 else size + max_dim(size - 1, 0) * (dilation - 1)
 
 
 def window_counts(

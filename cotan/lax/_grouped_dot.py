@@ -11,11 +11,10 @@ from cotan._core.typing import ArrayLike, DTypeLike
 from cotan.interpreters import batching
 from cotan.lax import _arithmetic, _reductions, _shapes, _slicing
 from cotan.lax import _formula as F
-from cotan.lax._addressing import GatherDimensionNumbers
 from cotan.lax._cumulative import cumsum
 from cotan.lax._dot import DotDimensionNumbers, dot_general, dot_general_p, free_axes
 from cotan.lax._formula import Term
-from cotan.lax._gather import gather
+from cotan.lax._gather import take_rows
 from cotan.lax._precision import PrecisionLike
 from cotan.lax._search import searchsorted_p
 from cotan.lax._shapes import int_tuple
@@ -34,13 +33,6 @@ class RaggedDotDimensionNumbers(NamedTuple):
     rhs_group_dimensions: Sequence[int]
 
 
-def _rows(x: Any, positions: Term, **options: Any) -> Any:
-    """`x[positions]`."""
-    shape, listed = typeof(x).shape, typeof(positions.value).shape
-    numbers = GatherDimensionNumbers(tuple(range(len(listed), len(listed) + len(shape) - 1)), (0,), (0,))
-    return gather(x, _shapes.reshape(positions.value, (*listed, 1)), numbers, (1, *shape[1:]), **options)
-
-
 def _in_tiles(lhs: Any, rhs: Any, sizes: Any, precision: Any, dtype: Any) -> Any:
     """Rows times their group's matrix. Each group fills whole tiles, so this costs two products, not one per group."""
     count, groups = typeof(lhs).shape[0], typeof(rhs).shape[0]
@@ -53,13 +45,14 @@ def _in_tiles(lhs: Any, rhs: Any, sizes: Any, precision: Any, dtype: Any) -> Any
     shifts = ((tile_ends - needed) * height - (ends - lengths)).value  # from a group's rows to their slots
     owner = Term(searchsorted_p.bind(tile_ends.value, counting((tiles,)), right=True))
     slots = Term(_shapes.reshape(counting((tiles * height,)), (tiles, height)))
-    shift, end = (Term(_shapes.reshape(_rows(x, owner), (tiles, 1))) for x in (shifts, ends.value))
-    tiled = _rows(lhs, F.where(slots - shift < end, slots - shift, count), mode="fill", fill_value=0)
-    products = dot_general(tiled, _rows(rhs, owner, mode="clip"), (((2,), (1,)), ((0,), (0,))), precision, dtype)
+    shift, end = (Term(_shapes.reshape(take_rows(x, owner.value), (tiles, 1))) for x in (shifts, ends.value))
+    tiled = take_rows(lhs, F.where(slots - shift < end, slots - shift, count).value, mode="fill", fill_value=0)
+    matrices = take_rows(rhs, owner.value, mode="clip")
+    products = dot_general(tiled, matrices, (((2,), (1,)), ((0,), (0,))), precision, dtype)
     rows = Term(counting((count,)))
     group = Term(searchsorted_p.bind(ends.value, rows.value, right=True))
-    wanted = F.where(group < groups, rows + Term(_rows(shifts, group)), tiles * height)
-    return _rows(_shapes.collapse(products, 0, 2), wanted, mode="fill", fill_value=0)
+    wanted = F.where(group < groups, rows + Term(take_rows(shifts, group.value)), tiles * height)
+    return take_rows(_shapes.collapse(products, 0, 2), wanted.value, mode="fill", fill_value=0)
 
 
 def _membership(sizes: Any, shape: tuple[int, ...], outer: Sequence[int], ragged: int) -> Any:

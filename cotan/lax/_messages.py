@@ -13,6 +13,7 @@ from cotan._core.tree import register_pytree_node, tree_map
 from cotan._core.typing import PyTree
 from cotan.lax._builtin import Builtin
 from cotan.lax._collectives import all_gather, all_to_all, ppermute, psum
+from cotan.lax._gather import take_rows
 
 __all__ = ["pdot", "precv", "psend", "ragged_all_to_all", "ragged_all_to_all_p"]
 
@@ -50,11 +51,6 @@ def precv(token: Any, out_shape: PyTree, axis_name: Any, perm: Sequence[tuple[in
     return tree_map(checked, token.message, out_shape)
 
 
-def _take(x: Any, rows: Any) -> Array:
-    numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim)), (0,), (0,))
-    return lax.gather(x, lax.expand_dims(rows, (1,)), numbers, (1, *x.shape[1:]), mode="clip")
-
-
 class RaggedAllToAll(Builtin):
     """It is never recorded: binding it binds the dense collectives that it is made of."""
 
@@ -83,7 +79,7 @@ class RaggedAllToAll(Builtin):
         sources = within + (reads + senders * len(operand))[:, None]
         rows = lax.reduce_max(lax.select(lands, sources, lax.full_like(sources, -1)), (0,))
         written = lax.broadcast_in_dim(lax.ge(rows, scalar_like(rows, 0)), output.shape, (0,))
-        return lax.select(written, _take(offered, rows), output)
+        return lax.select(written, take_rows(offered, rows, mode="clip"), output)
 
 
 ragged_all_to_all_p = RaggedAllToAll("ragged_all_to_all")

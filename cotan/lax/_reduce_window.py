@@ -21,9 +21,9 @@ from cotan.lax._addressing import GatherDimensionNumbers, ScatterDimensionNumber
 from cotan.lax._builtin import Builtin
 from cotan.lax._formula import Term
 from cotan.lax._gather import gather
-from cotan.lax._geometry import dilated, explicit_padding, padtype_to_pads
+from cotan.lax._geometry import explicit_padding, padtype_to_pads
 from cotan.lax._scatter import one_by_one, scatter_parameters
-from cotan.lax._shapes import int_tuple, size_tuple
+from cotan.lax._shapes import dilated, int_tuple, size_tuple
 from cotan.lax._typed import counting, positions_like
 from cotan.lax._windows import Windows
 

@@ -11,7 +11,7 @@ from cotan._core import hooks
 from cotan._core.array import Array, to_array, typeof
 from cotan._core.avals import ShapedArray, SymbolicSize, canonicalize_axis, canonicalize_shape
 from cotan._core.sharding import with_out_sharding
-from cotan._core.sizes import as_size
+from cotan._core.sizes import as_size, max_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, Shape, ShapeLike
 from cotan.interpreters import batching
@@ -49,6 +49,11 @@ def int_tuple(values: Iterable[Any]) -> tuple[int, ...]:
 def size_tuple(values: Iterable[Any]) -> tuple[int, ...]:
     """`int_tuple`, for sizes and positions, which may be symbolic."""
     return tuple([value if type(value) is int else as_size(value) for value in values])
+
+
+def dilated(size: int, dilation: int) -> int:
+    """The extent of `size` elements that lie `dilation` apart."""
+    return size if dilation == 1 else size + max_dim(size - 1, 0) * (dilation - 1)
 
 
 def without(values: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:

@@ -22,6 +22,7 @@ from cotan.lax._ragged import slice_ragged
 from cotan.lax._shapes import (
     broadcast_in_dim,
     check_axes,
+    dilated,
     expand_dims,
     inserted,
     replaced,
@@ -85,17 +86,13 @@ class Slice(Builtin):
     def transpose(self, cotangent: Any, x: Any, *, start_indices: Shape, limit_indices: Shape, strides: Any) -> Any:
         aval, config = typeof(cotangent), []
         for size, start, count, step in zip(x.aval.shape, start_indices, aval.shape, strides or (1,) * aval.ndim):
-            config.append((start, size - start - _dilated(count, step - 1), step - 1))
+            config.append((start, size - start - dilated(count, step), step - 1))
         return [pad(cotangent, zeros(aval.update(shape=())), config)]
 
     def batch(self, args: Any, dims: Any, *, start_indices: Shape, limit_indices: Shape, strides: Any) -> Any:
         (x,), (dim,) = args, dims
         starts, limits = inserted(start_indices, dim, 0), inserted(limit_indices, dim, x.shape[dim])
         return slice(x, starts, limits, None if strides is None else inserted(strides, dim, 1)), dim
-
-
-def _dilated(size: int, interior: int) -> int:
-    return size + max_dim(size - 1, 0) * interior if interior else size
 
 
 class Pad(Builtin):
@@ -117,7 +114,7 @@ class Pad(Builtin):
 
     @staticmethod
     def _padded(shape: Shape, config: PaddingConfig) -> Shape:
-        return tuple([low + _dilated(size, interior) + high for size, (low, high, interior) in zip(shape, config)])
+        return tuple([low + dilated(size, interior + 1) + high for size, (low, high, interior) in zip(shape, config)])
 
     def reference(self, x: np.ndarray, value: np.ndarray, *, padding_config: PaddingConfig) -> np.ndarray:
         out = np.empty(self._padded(x.shape, padding_config), x.dtype)
@@ -143,7 +140,7 @@ class Pad(Builtin):
         if ad.is_undefined_primal(x):
             restore = [(max_dim(-low, 0), max_dim(-high, 0), 0) for low, high, _ in padding_config]
             starts = [max_dim(low, 0) for low, _, _ in padding_config]
-            limits = [start + _dilated(size, entry[2]) for start, size, entry in zip(starts, shape, padding_config)]
+            limits = [start + dilated(size, entry[2] + 1) for start, size, entry in zip(starts, shape, padding_config)]
             restored = pad(cotangent, zeros(aval.update(shape=())), restore)
             to_operand = slice(restored, starts, limits, [interior + 1 for _, _, interior in padding_config])
         if ad.is_undefined_primal(value):

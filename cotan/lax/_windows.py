@@ -15,8 +15,9 @@ from cotan.lax import _creation, _logic, _reductions, _shapes
 from cotan.lax import _formula as F
 from cotan.lax._builtin import Builtin
 from cotan.lax._formula import Term
-from cotan.lax._geometry import Padding, backward_padding, dilated, numpy_windows, padded, window_counts
+from cotan.lax._geometry import Padding, backward_padding, numpy_windows, padded, window_counts
 from cotan.lax._opaque import strided_view_p
+from cotan.lax._shapes import dilated
 from cotan.lax._slicing import slice as strided_slice
 from cotan.lax._typed import cast, counting, index_dtype, run_on_numpy, zero_unless
 
@@ -75,9 +76,8 @@ class Windows(NamedTuple):
 
 def _summed(x: Any, axes: Shape) -> Any:
     """A sum that does not round to half precision on the way."""
-    aval = typeof(x)
-    wide = dtypes.float32 if aval.kind == "f" and aval.dtype.itemsize < 4 else aval.dtype
-    return cast(_reductions.reduce_sum(cast(x, wide), axes), aval.dtype)
+    dtype = typeof(x).dtype
+    return cast(_reductions.reduce_sum(cast(x, dtypes.accumulator(dtype)), axes), dtype)
 
 
 class _Pooling(Builtin):

@@ -27,11 +27,8 @@ class _Strips:
         reach = keys if before is None or after is None else max(before + after, 0)
         most = _SCORES_AT_ONCE // (math.prod(self.heads) * min(keys, reach + _FEWEST_ROWS))
         most = min(most, max(reach, _FEWEST_ROWS)) if reach < keys else most
-        rows = max(
-            n
-            for n in range(style.tile[0], max(min(most, queries), style.tile[0]) + 1, style.tile[0])
-            if queries % n == 0
-        )
+        tile = style.tile[0]
+        rows = max(n for n in range(tile, max(min(most, queries), tile) + 1, tile) if queries % n == 0)
         self.sizes = {"q": rows, "k": min(keys, rows + reach)}
         self.starts = lax.iota(dtypes.int32, queries // rows) * rows
 

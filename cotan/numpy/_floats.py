@@ -8,12 +8,12 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
+from cotan._core.dtypes import accumulator
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType
 from cotan.lax._traced_once import traced_once
 from cotan.numpy._arithmetic import require_real
 from cotan.numpy._promotion import as_array, as_arrays, convert, promote_args_inexact, to_inexact_array
-from cotan.numpy._reductions import accumulator
 
 __all__ = ["copysign", "frexp", "ldexp", "log10", "log2", "nan_to_num", "nextafter", "signbit", "spacing"]
 

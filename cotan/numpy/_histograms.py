@@ -27,9 +27,7 @@ __all__ = ["bincount", "histogram", "histogram2d", "histogram_bin_edges", "histo
 def _totals(bins: Array, weights: Array | None, length: int) -> Array:
     """The count or the total weight of each bin in `range(length)`. Other bins are dropped."""
     weights = lax.full(bins.shape, 1, dtypes.default_int()) if weights is None else weights
-    # Half precision would stop growing after a few hundred terms.
-    narrow = weights.aval.kind == "f" and weights.dtype.itemsize < 4
-    terms = cast(weights, dtypes.float32) if narrow else weights
+    terms = cast(weights, dtypes.accumulator(weights.dtype))
     empty, numbers = lax.full((length,), 0, terms.dtype), lax.ScatterDimensionNumbers((), (0,), (0,))
     return cast(lax.scatter_add(empty, lax.reshape(bins, (bins.size, 1)), terms, numbers), weights.dtype)
 

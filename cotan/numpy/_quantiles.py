@@ -6,13 +6,14 @@ from typing import Any
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core.array import Array
+from cotan._core.dtypes import accumulator
 from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
 from cotan.lax._traced_once import traced_once
 from cotan.numpy._arithmetic import require_real
 from cotan.numpy._promotion import as_arrays, convert, to_inexact_array
-from cotan.numpy._reductions import Axes, Axis, accumulator, keep_axes, reduced_axes
+from cotan.numpy._reductions import Axes, Axis, keep_axes, reduced_axes
 from cotan.numpy._statistics import aligned_weights
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]

@@ -11,6 +11,7 @@ from cotan import lax
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
+from cotan._core.dtypes import accumulator
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error, state
 from cotan._core.typing import ArrayLike, DType, DTypeLike
@@ -71,11 +72,6 @@ def keep_axes(x: Array, axes: Axes, keepdims: Any = True) -> Array:
     if type(axes) is _AfterNames:
         axes = tuple(axis - 1 for axis in axes[1:])
     return lax.expand_dims(x, axes) if keepdims and axes else x
-
-
-def accumulator(dtype: DType) -> DType:
-    """The type to add up in: a narrow float would soon stop growing."""
-    return dtypes.float32 if dtype.itemsize < 4 and dtypes.kind(dtype) == "f" else dtype
 
 
 def _cast(x: Array, dtype: DType) -> Array:

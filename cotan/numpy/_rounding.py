@@ -9,12 +9,12 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
+from cotan._core.dtypes import accumulator
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
 from cotan.numpy._arithmetic import require_real
 from cotan.numpy._promotion import as_array, convert, reject_out, to_inexact_array
-from cotan.numpy._reductions import accumulator
 
 __all__ = ["around", "ceil", "floor", "modf", "rint", "round", "trunc"]
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from cotan._core import errors
 from cotan._core.sizes import as_size, is_symbolic, max_dim, min_dim
 from cotan._core.source import with_user_line
+from cotan.lax._shapes import dilated
 
 
 class Span(NamedTuple):
@@ -21,11 +22,7 @@ def run(start: int, length: int, stride: int = 1, backwards: bool = False) -> Sp
     """The span of `length` positions whose lowest is `start`."""
     if length in (0, 1):
         return Span(start, start + length, length)
-    return Span(start, start + _extent(length, stride), length, stride, backwards)
-
-
-def _extent(length: int, stride: int) -> int:
-    return length if stride == 1 else length + max_dim(length - 1, 0) * (stride - 1)
+    return Span(start, start + dilated(length, stride), length, stride, backwards)
 
 
 def _clamped(bound: Any, size: Any, shift: int) -> Any:
@@ -44,7 +41,7 @@ def _symbolic_span(entry: slice, size: Any) -> Span:
     limit = size if high is None else _clamped(high, size, backwards)
     start = min_dim(start, limit)
     length = (limit - start + stride - 1) // stride
-    return Span(limit - _extent(length, stride) if backwards else start, limit, length, stride, backwards)
+    return Span(limit - dilated(length, stride) if backwards else start, limit, length, stride, backwards)
 
 
 def span_of(entry: slice, size: int) -> Span:

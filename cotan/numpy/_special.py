@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core.array import Array
+from cotan._core.dtypes import accumulator
 from cotan._core.typing import ArrayLike
 from cotan.lax._traced_once import traced_once
 from cotan.numpy._arithmetic import real, require_real
 from cotan.numpy._promotion import convert, promote_args_inexact, to_inexact_array
-from cotan.numpy._reductions import accumulator
 
 __all__ = ["hypot", "i0", "sinc"]
 

@@ -9,10 +9,11 @@ from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
+from cotan._core.dtypes import accumulator
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike
 from cotan.numpy._promotion import as_array, convert, promote_dtypes_inexact, user_dtype
-from cotan.numpy._reductions import Axis, accumulator, reduced_axes
+from cotan.numpy._reductions import Axis, reduced_axes
 
 __all__ = ["average", "corrcoef", "cov"]
 

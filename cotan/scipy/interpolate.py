@@ -11,7 +11,7 @@ from cotan._core.source import with_user_line
 from cotan._core.tree import register_pytree_node
 from cotan._core.typing import ArrayLike
 from cotan.numpy._promotion import as_array, promote_dtypes_inexact, to_inexact_array
-from cotan.scipy.linalg._factorisations import check_option
+from cotan.scipy._arguments import check_option
 
 __all__ = ["RegularGridInterpolator"]
 

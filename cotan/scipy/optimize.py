@@ -108,9 +108,8 @@ class _Dense(NamedTuple):
 
     def updated(self, move: Array, change: Array) -> "_Dense":
         scaled, mapped = move / (move @ change), self.matrix @ change
-        correction = jnp.outer(scaled, (1 + change @ mapped / (move @ change)) * move - mapped) - jnp.outer(
-            mapped, scaled
-        )
+        stretch = 1 + change @ mapped / (move @ change)
+        correction = jnp.outer(scaled, stretch * move - mapped) - jnp.outer(mapped, scaled)
         return _Dense(self.matrix + correction)
 
 
@@ -125,11 +124,13 @@ class _Recent(NamedTuple):
         history = self.moves, self.changes, jnp.where(curvatures > 0, 1 / curvatures, 0)
 
         def take_out(vector: Array, pair: tuple[Array, ...]) -> tuple[Array, Array]:
-            share = pair[2] * (pair[0] @ vector)
-            return vector - share * pair[1], share
+            move, change, weight = pair
+            share = weight * (move @ vector)
+            return vector - share * change, share
 
         def put_back(vector: Array, pair: tuple[Array, ...]) -> tuple[Array, None]:
-            return vector + (pair[3] - pair[2] * (pair[1] @ vector)) * pair[0], None
+            move, change, weight, share = pair
+            return vector + (share - weight * (change @ vector)) * move, None
 
         vector, shares = lax.scan(take_out, gradient, history, reverse=True)
         scale = jnp.where(curvatures[-1] > 0, curvatures[-1] / (self.changes[-1] @ self.changes[-1]), 1)

@@ -39,8 +39,17 @@ def checked_shape(shape: Sequence[int]) -> Shape:
     return sizes
 
 
+def check_layout(shape: Shape, n_batch: int, n_dense: int) -> None:
+    if min(n_batch, n_dense) < 0 or n_batch + n_dense > len(shape):
+        refuse(ValueError, f"n_batch={n_batch} and n_dense={n_dense} do not fit an array of shape {shape}.")
+
+
 def is_sparse(x: Any) -> bool:
     return isinstance(x, JAXSparse)
+
+
+def densified(x: Any) -> Any:
+    return x.todense() if is_sparse(x) else x
 
 
 class JAXSparse(abc.ABC):

@@ -12,7 +12,7 @@ from cotan._core.array import Array
 from cotan._core.source import warn
 from cotan._core.typing import ArrayLike
 from cotan.experimental.sparse import _layout, _ordering, _primitives
-from cotan.experimental.sparse._base import SparseEfficiencyError, SparseEfficiencyWarning, refuse
+from cotan.experimental.sparse._base import SparseEfficiencyError, SparseEfficiencyWarning, check_layout, refuse
 from cotan.experimental.sparse._batched import Batched, checked_index_dtype, fromdense_params, register, static_nse
 from cotan.experimental.sparse._entries import Entries, check_buffers, fitting, unpack
 
@@ -153,8 +153,7 @@ def bcoo_update_layout(
     n_dense = mat.n_dense if n_dense is None else operator.index(n_dense)
     if on_inefficient not in ("error", "warn", None):
         refuse(ValueError, f"on_inefficient must be 'error', 'warn' or None, got {on_inefficient!r}.")
-    if min(n_batch, n_dense) < 0 or n_batch + n_dense > mat.ndim:
-        refuse(ValueError, f"n_batch={n_batch} and n_dense={n_dense} do not fit an array of shape {mat.shape}.")
+    check_layout(mat.shape, n_batch, n_dense)
     if (n_batch, n_dense) == (mat.n_batch, mat.n_dense):
         return mat
     growth = math.prod(mat.shape[mat.n_batch : n_batch] + mat.shape[mat.ndim - n_dense : mat.ndim - mat.n_dense])

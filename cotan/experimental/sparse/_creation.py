@@ -9,7 +9,7 @@ from cotan import random
 from cotan._core.array import Array
 from cotan._core.typing import Shape
 from cotan._transforms.vmap import vmap
-from cotan.experimental.sparse._base import JAXSparse, checked_shape, refuse
+from cotan.experimental.sparse._base import JAXSparse, check_layout, checked_shape, refuse
 from cotan.experimental.sparse._batched import checked_index_dtype, static_nse
 from cotan.experimental.sparse._bcoo import BCOO, bcoo_fromdense, packed
 from cotan.experimental.sparse._bcsr import BCSR
@@ -18,8 +18,7 @@ from cotan.experimental.sparse._matrices import COO, CSR
 
 
 def _split_shape(shape: Shape, n_batch: int, n_dense: int) -> tuple[Shape, Shape, Shape]:
-    if min(n_batch, n_dense) < 0 or n_batch + n_dense > len(shape):
-        refuse(ValueError, f"n_batch={n_batch} and n_dense={n_dense} do not fit an array of shape {shape}.")
+    check_layout(shape, n_batch, n_dense)
     return shape[:n_batch], shape[n_batch : len(shape) - n_dense], shape[len(shape) - n_dense :]
 
 

@@ -12,7 +12,7 @@ from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.config import settings
 from cotan._core.typing import DType, Shape
-from cotan.experimental.sparse._base import refuse
+from cotan.experimental.sparse._base import check_layout, refuse
 
 
 def fitting(dtype: DType, largest: int) -> DType:
@@ -217,8 +217,7 @@ def unpack(data: Array, indices: Array, shape: Shape) -> Entries:
 
 def occupied(dense: Array, n_batch: int, n_dense: int) -> Array:
     """Which blocks of an array are not all zero, with its sparse axes flattened into one."""
-    if min(n_batch, n_dense) < 0 or n_batch + n_dense > dense.ndim:
-        refuse(ValueError, f"n_batch={n_batch} and n_dense={n_dense} do not fit an array of shape {dense.shape}.")
+    check_layout(dense.shape, n_batch, n_dense)
     flags = total(dense.astype(bool), range(dense.ndim - n_dense, dense.ndim))
     return flags.reshape(*flags.shape[:n_batch], math.prod(flags.shape[n_batch:]))
 

@@ -38,8 +38,7 @@ def _product_dtype(lhs: Array, rhs: Array, preferred: DType | None) -> DType:
 
 def _working_dtype(lhs: Array, rhs: Array, out: DType) -> DType:
     """A scatter adds one term at a time, which narrow floats are too coarse for."""
-    dtype = jnp.result_type(lhs.dtype, rhs.dtype, out)
-    return dtypes.float32 if dtypes.kind(dtype) == "f" and dtype.itemsize < 4 else dtype
+    return dtypes.accumulator(jnp.result_type(lhs.dtype, rhs.dtype, out))
 
 
 def times_dense(lhs: Entries, rhs: Array, numbers: Any, preferred: DType | None = None) -> Array:
@@ -52,14 +51,12 @@ def times_dense(lhs: Entries, rhs: Array, numbers: Any, preferred: DType | None 
     rhs = lax.transpose(rhs, (*rhs_batch, *rhs_summed, *free_axes(rhs.ndim, rhs_batch, rhs_summed)))
     slices = take(rhs, lhs.coordinates((*lhs_batch, *lhs_summed)), lhs.valid).astype(working)
     data, grid_rank = masked(lhs.data, lhs.valid).astype(working), lhs.valid.ndim
-    terms = jnp.expand_dims(data, range(data.ndim, data.ndim + slices.ndim - grid_rank)) * jnp.expand_dims(
-        slices, range(grid_rank, data.ndim)
-    )
+    slices = jnp.expand_dims(slices, range(grid_rank, data.ndim))
+    terms = jnp.expand_dims(data, range(data.ndim, slices.ndim)) * slices
     kept = [*lhs_batch, *free_axes(lhs.first_dense, lhs_batch, lhs_summed)]
     n_batch = next((i for i, axis in enumerate(kept) if axis != i or i >= lhs.n_batch), len(kept))
-    return accumulate(terms, lhs.coordinates(kept[n_batch:]), lhs.valid, shape[n_batch : len(kept)], n_batch).astype(
-        dtype
-    )
+    sums = accumulate(terms, lhs.coordinates(kept[n_batch:]), lhs.valid, shape[n_batch : len(kept)], n_batch)
+    return sums.astype(dtype)
 
 
 def _pairs(lhs: Entries, rhs: Entries, dtype: DType) -> tuple[Entries, Entries]:

@@ -10,7 +10,7 @@ from cotan import lax
 from cotan._core.array import typeof
 from cotan._core.primitive import Primitive
 from cotan.experimental.sparse import _arithmetic, _products, _shapes
-from cotan.experimental.sparse._base import is_sparse, refuse
+from cotan.experimental.sparse._base import densified, is_sparse, refuse
 from cotan.experimental.sparse._batched import Batched
 from cotan.experimental.sparse._bcoo import BCOO, bcoo_fromdense, bcoo_sum_duplicates, packed
 from cotan.experimental.sparse._bcsr import BCSR, as_bcoo, bcsr_dot_general, bcsr_sum_duplicates
@@ -93,18 +93,14 @@ def _conv(lhs: Any, rhs: Any, **params: Any) -> BCOO:
     return packed(_products.convolved(left, right, shape, params))
 
 
-def _dense_indices(*indices: Any) -> list[Any]:
-    return [x.todense() if is_sparse(x) else x for x in indices]
-
-
 def _gather(x: Any, indices: Any, **params: Any) -> Any:
-    return (_shapes.bcoo_gather if is_sparse(x) else lax.gather)(x, *_dense_indices(indices), **params)
+    return (_shapes.bcoo_gather if is_sparse(x) else lax.gather)(x, densified(indices), **params)
 
 
 def _dynamic_slice(x: Any, *starts: Any, slice_sizes: Any) -> Any:
     if not is_sparse(x):
-        return lax.dynamic_slice_p.bind(x, *_dense_indices(*starts), slice_sizes=slice_sizes)
-    return _shapes.clipped_window(x, _dense_indices(*starts), slice_sizes)
+        return lax.dynamic_slice_p.bind(x, *map(densified, starts), slice_sizes=slice_sizes)
+    return _shapes.clipped_window(x, list(map(densified, starts)), slice_sizes)
 
 
 def _on_coordinates(rule: Rule) -> Rule:

@@ -15,15 +15,12 @@ from cotan.experimental.sparse._base import refuse
 from cotan.experimental.sparse._bcoo import BCOO, assembled, checked, entries_of, packed
 from cotan.experimental.sparse._entries import counter, fitting, widened
 from cotan.experimental.sparse._products import dense_shape, free_axes
-
-
-def _integers(values: Sequence[Any]) -> Shape:
-    return tuple(map(operator.index, values))
+from cotan.lax._shapes import int_tuple
 
 
 def bcoo_transpose(mat: BCOO, *, permutation: Sequence[int]) -> BCOO:
     """Permute the axes. A batch or dense axis that moves among the others becomes sparse."""
-    permutation = _integers(permutation)
+    permutation = int_tuple(permutation)
     shape = dense_shape(lambda x: lax.transpose(x, permutation), checked(mat).shape)
     if permutation == tuple(range(mat.ndim)):
         return mat
@@ -36,7 +33,7 @@ def bcoo_broadcast_in_dim(
 ) -> BCOO:
     """`lax.broadcast_in_dim`. New axes in front of the sparse ones become batch axes."""
     shape = dense_shape(lambda x: lax.broadcast_in_dim(x, shape, broadcast_dimensions), checked(mat).shape)
-    return packed(_layout.broadcast(mat._entries(), shape, _integers(broadcast_dimensions)), unique=mat.unique_indices)
+    return packed(_layout.broadcast(mat._entries(), shape, int_tuple(broadcast_dimensions)), unique=mat.unique_indices)
 
 
 def bcoo_reshape(
@@ -44,7 +41,7 @@ def bcoo_reshape(
 ) -> BCOO:
     """`lax.reshape`: permute the axes by `dimensions`, if given, and regroup the elements."""
     shape = dense_shape(lambda x: lax.reshape(x, new_sizes, dimensions), checked(mat).shape)
-    entries = mat._entries() if dimensions is None else _layout.transposed(mat._entries(), _integers(dimensions))
+    entries = mat._entries() if dimensions is None else _layout.transposed(mat._entries(), int_tuple(dimensions))
     return packed(_layout.reshaped(entries, shape), unique=mat.unique_indices)
 
 
@@ -58,7 +55,7 @@ def bcoo_squeeze(arr: BCOO, *, dimensions: Sequence[int]) -> BCOO:
 def bcoo_rev(operand: BCOO, dimensions: Sequence[int]) -> BCOO:
     """Reverse along some axes."""
     dense_shape(lambda x: lax.rev(x, dimensions), checked(operand).shape)
-    return packed(_layout.flipped(operand._entries(), _integers(dimensions)), unique=operand.unique_indices)
+    return packed(_layout.flipped(operand._entries(), int_tuple(dimensions)), unique=operand.unique_indices)
 
 
 def bcoo_concatenate(operands: Sequence[BCOO], *, dimension: int) -> BCOO:
@@ -74,8 +71,8 @@ def bcoo_slice(
 ) -> BCOO:
     """`lax.slice`. The result keeps room for every entry, unless it has fewer positions than that."""
     shape = dense_shape(lambda x: lax.slice(x, start_indices, limit_indices, strides), checked(mat).shape)
-    steps = (1,) * mat.ndim if strides is None else _integers(strides)
-    return packed(_layout.window(mat._entries(), _integers(start_indices), shape, steps))
+    steps = (1,) * mat.ndim if strides is None else int_tuple(strides)
+    return packed(_layout.window(mat._entries(), int_tuple(start_indices), shape, steps))
 
 
 def clipped_window(mat: BCOO, starts: Sequence[Any], sizes: Shape) -> BCOO:
@@ -110,7 +107,7 @@ def bcoo_gather(
     fill_value: Any = None,
 ) -> BCOO:
     """`lax.gather`. Each window keeps room for every entry, and the only possible `fill_value` is 0."""
-    vectors, numbers, sizes = jnp.asarray(start_indices), dimension_numbers, _integers(slice_sizes)
+    vectors, numbers, sizes = jnp.asarray(start_indices), dimension_numbers, int_tuple(slice_sizes)
     shape = dense_shape(lambda x: lax.gather(x, vectors, numbers, sizes), checked(operand).shape)
     fills = mode is not None and lax.GatherScatterMode.from_any(mode) is lax.GatherScatterMode.FILL_OR_DROP
     if fills and (fill_value is None or fill_value != 0):

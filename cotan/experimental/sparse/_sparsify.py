@@ -12,7 +12,7 @@ from cotan._core.primitive import Primitive
 from cotan._core.trace import Trace, Tracer, set_current_trace, state
 from cotan._core.typing import Params
 from cotan._transforms.jit import jit
-from cotan.experimental.sparse._base import is_sparse, refuse
+from cotan.experimental.sparse._base import densified, is_sparse, refuse
 from cotan.experimental.sparse._batched import Batched
 from cotan.experimental.sparse._primitives import todense_p
 from cotan.experimental.sparse._rules import RULES
@@ -124,14 +124,10 @@ def _next_carry(old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
 def _while(*args: Any, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int) -> Any:
     start = cond_nconsts + body_nconsts
     return lax.while_loop(
-        lambda carry: _dense(_run(cond_jaxpr, *args[:cond_nconsts], *carry)[0]),
+        lambda carry: densified(_run(cond_jaxpr, *args[:cond_nconsts], *carry)[0]),
         lambda carry: _next_carry(carry, _run(body_jaxpr, *args[cond_nconsts:start], *carry)),
         _unflagged(args[start:]),
     )
-
-
-def _dense(x: Any) -> Any:
-    return x.todense() if is_sparse(x) else x
 
 
 def _scan(*args: Any, jaxpr: Any, num_consts: int, num_carry: int, length: int, reverse: bool, **params: Any) -> Any:
@@ -147,7 +143,7 @@ def _scan(*args: Any, jaxpr: Any, num_consts: int, num_carry: int, length: int, 
 
 
 def _cond(index: Any, *args: Any, branches: Any, **params: Any) -> Any:
-    return lax.switch(_dense(index), [lambda branch=branch: _unflagged(_run(branch, *args)) for branch in branches])
+    return lax.switch(densified(index), [lambda branch=branch: _unflagged(_run(branch, *args)) for branch in branches])
 
 
 _CONTROL_RULES: dict[Primitive, Callable[..., Any]] = {

@@ -42,11 +42,7 @@ from cotan.numpy._promotion import (
     to_inexact_array,
 )
 from cotan.numpy.linalg._inverses import square_matrix
-
-
-def check_option(name: str, value: Any, *allowed: Any) -> None:
-    if value not in allowed:
-        raise ValueError(with_user_line(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}."))
+from cotan.scipy._arguments import check_option
 
 
 def same_batch(*matrices: Array) -> list[Array]:
@@ -115,7 +111,8 @@ def qr_multiply(
     check_option("mode", mode, "left", "right")
     a, c = promote_dtypes_inexact(a, c, name="qr_multiply")
     left, vector = mode == "left", c.ndim == 1
-    c = c if not vector else as_column(c) if left else as_row(c)
+    if vector:
+        c = as_column(c) if left else as_row(c)
     if min(a.ndim, c.ndim) < 2 or (c.shape[-2] != min(a.shape[-2:]) if left else c.shape[-1] != a.shape[-2]):
         raise ValueError(with_user_line(f"The Q of shape {a.shape} cannot multiply shape {c.shape} in mode {mode!r}."))
     a, c = same_batch(a, conj(c) if conjugate else c)
@@ -186,8 +183,8 @@ def eigh_tridiagonal(
             with_user_line("Selecting by value would give a result of unknown size. Use select='i'.")
         )
     check_option("select", select, "a", "i")
-    first, last = (0, d.size - 1) if select == "a" else map(int, select_range or (0, -1))
-    if select == "i" and not 0 <= first <= last < d.size:
+    first, last = (0, d.size - 1) if select == "a" or select_range is None else map(int, select_range)
+    if select == "i" and (select_range is None or not 0 <= first <= last < d.size):
         raise ValueError(
             with_user_line(f"select_range must be ascending positions below {d.size}, got {select_range}.")
         )
@@ -198,9 +195,8 @@ def eigh_tridiagonal(
         return w[first : last + 1]
     v = vectors[0][:, first : last + 1]
     if is_complex:
-        v = as_column(jnp.cumprod(jnp.append(jnp.ones(1, e.dtype), where(e == 0, 1, lax.sign(conj(e)))))) * cast(
-            v, d.dtype
-        )
+        phases = jnp.cumprod(jnp.append(jnp.ones(1, e.dtype), where(e == 0, 1, lax.sign(conj(e)))))
+        v = as_column(phases) * cast(v, d.dtype)
     return w[first : last + 1], v
 
 

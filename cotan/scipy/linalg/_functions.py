@@ -32,7 +32,8 @@ from cotan.lax.linalg._matrix import (
 )
 from cotan.numpy._promotion import promote_dtypes_inexact
 from cotan.numpy.linalg._inverses import square_matrix
-from cotan.scipy.linalg._factorisations import check_option, rsf2csf, same_batch, schur
+from cotan.scipy._arguments import check_option
+from cotan.scipy.linalg._factorisations import rsf2csf, same_batch, schur
 
 
 def _pade(a: Array, degree: int, upper_triangular: bool) -> Array:
@@ -43,9 +44,8 @@ def _pade(a: Array, degree: int, upper_triangular: bool) -> Array:
     powers.append(matmul(powers[1], powers[2]))
 
     def in_squares(coefficients: list[float]) -> Array:
-        low, high = (
-            [c * x for c, x in pairs] for pairs in (zip(coefficients, powers), zip(coefficients[4:], powers[1:]))
-        )
+        low = [c * x for c, x in zip(coefficients, powers)]
+        high = [c * x for c, x in zip(coefficients[4:], powers[1:])]
         total = sum(low[1:], low[0])
         return total + matmul(powers[3], sum(high[1:], high[0])) if high else total
 
@@ -62,9 +62,8 @@ def _expm(a: Array, *, upper_triangular: bool, max_squarings: int) -> Array:
     needed = jnp.log2(jnp.linalg.matrix_norm(lax.stop_gradient(a), ord=1, keepdims=True) / reach)
     within = needed < max_squarings + 1
     squarings = where(within, jnp.maximum(jnp.ceil(needed), 0), 0)
-    result = _pade(
-        a * cast(jnp.ldexp(jnp.ones_like(needed), -cast(squarings, np.int32)), a.dtype), degree, upper_triangular
-    )
+    shrink = jnp.ldexp(jnp.ones_like(needed), -cast(squarings, np.int32))
+    result = _pade(a * cast(shrink, a.dtype), degree, upper_triangular)
     most = jnp.max(squarings)
 
     def square(count: Any, x: Array) -> Array:
@@ -142,9 +141,8 @@ def funm(A: ArrayLike, func: Callable[[Array], Array], disp: bool = True) -> Any
 
     def step(f: Array, j: Array) -> Array:
         coupling = _column(triu(t, 1), j)
-        return _solve_above(
-            t, _column(gaps, j), matmul(f, coupling) - coupling * _column(transposed(values), j), j
-        ) + _column(f, j)
+        known = matmul(f, coupling) - coupling * _column(transposed(values), j)
+        return _solve_above(t, _column(gaps, j), known, j) + _column(f, j)
 
     result = matmul(matmul(z, _by_columns(step, where(on_diagonal(t.shape), values, 0))), adjoint(z))
     if disp:

@@ -24,7 +24,7 @@ from cotan.lax.linalg._matrix import (
 )
 from cotan.numpy._promotion import as_array, promote_dtypes_inexact
 from cotan.numpy.linalg._inverses import solve_broadcasting
-from cotan.scipy.linalg._factorisations import check_option
+from cotan.scipy._arguments import check_option
 
 
 def _solve_with(name: str, solver: Callable[[Array, Array], Array], a: ArrayLike, b: ArrayLike) -> Array:

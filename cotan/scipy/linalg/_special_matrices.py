@@ -14,7 +14,7 @@ from cotan._core.typing import ArrayLike, DTypeLike
 from cotan.lax._algorithms.fourier import roots_of_unity
 from cotan.lax.linalg._matrix import as_column, as_row, conj, eye, join, offsets, padded, stretch, where
 from cotan.numpy._promotion import as_array, common_shape, promote_dtypes, to_inexact_array
-from cotan.scipy.linalg._factorisations import check_option
+from cotan.scipy._arguments import check_option
 
 
 def _vectors(name: str, *args: ArrayLike, least: int = 0) -> list[Array]:

@@ -12,7 +12,7 @@ from cotan._core.typing import ArrayLike
 from cotan.lax._algorithms.fourier import fast_length
 from cotan.lax.linalg._matrix import conj, part
 from cotan.numpy._promotion import as_array, promote_dtypes_inexact
-from cotan.scipy.linalg._factorisations import check_option
+from cotan.scipy._arguments import check_option
 
 
 def _operands(name: str, in1: ArrayLike, in2: ArrayLike, mode: str) -> list[Array]:

@@ -16,7 +16,7 @@ from cotan._core.source import warn, with_user_line
 from cotan._core.typing import ArrayLike, DType
 from cotan.lax.linalg._matrix import cast, join, padded, stretch, where
 from cotan.numpy._promotion import promote_dtypes_inexact, to_inexact_array
-from cotan.scipy.linalg._factorisations import check_option
+from cotan.scipy._arguments import check_option
 
 Trend = bool | str | Callable[[Array], Array] | None
 _EXTENSIONS: dict[str, dict[str, Any]] = {
@@ -241,9 +241,9 @@ def istft(
 ) -> tuple[Array, Array]:
     """Times, and the signal whose `stft` is nearest to `Zxx`."""
     z = to_inexact_array("istft", Zxx)
-    if z.ndim < 2 or (time_axis := canonicalize_axis(time_axis, z.ndim)) == (
-        freq_axis := canonicalize_axis(freq_axis, z.ndim)
-    ):
+    if z.ndim >= 2:
+        time_axis, freq_axis = canonicalize_axis(time_axis, z.ndim), canonicalize_axis(freq_axis, z.ndim)
+    if z.ndim < 2 or time_axis == freq_axis:
         raise ValueError(
             with_user_line(f"istft needs an axis of times and another of frequencies, got shape {z.shape}.")
         )

@@ -21,7 +21,7 @@ from cotan._core.tree import tree_flatten, tree_leaves, tree_map
 from cotan._core.typing import PyTree
 from cotan.flatten_util import ravel_pytree
 from cotan.lax.linalg._matrix import cast, conj, real, where
-from cotan.scipy.linalg._factorisations import check_option
+from cotan.scipy._arguments import check_option
 
 __all__ = ["bicgstab", "cg", "gmres"]
 

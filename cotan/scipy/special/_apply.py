@@ -4,7 +4,6 @@ from cotan._core.array import Array
 from cotan._core.primitive import Primitive
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
-from cotan.lax._convert import convert
 from cotan.numpy._promotion import promote_args_inexact
 
 
@@ -14,11 +13,6 @@ def real_args(name: str, *args: ArrayLike) -> list[Array]:
     if arrays[0].aval.kind == "c":
         raise ValueError(with_user_line(f"{name} does not support complex-valued inputs. Pass real numbers."))
     return arrays
-
-
-def strong(x: Array) -> Array:
-    """`x` without a weak type, for the functions whose results never have one in JAX."""
-    return convert(x, x.dtype)
 
 
 def call(name: str, primitive: Primitive, *args: ArrayLike) -> Array:

@@ -12,7 +12,8 @@ from cotan.lax import logistic_p
 from cotan.lax._elementwise import INEXACT, Elementwise, Rule
 from cotan.lax._formula import Term, where
 from cotan.nn import _softmax
-from cotan.scipy.special._apply import call, real_args, strong
+from cotan.scipy._arguments import strong
+from cotan.scipy.special._apply import call, real_args
 
 Axes = int | tuple[int, ...] | None
 

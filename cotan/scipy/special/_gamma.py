@@ -26,7 +26,8 @@ from cotan.lax._elementwise import COMPLEX, FLOAT, Elementwise, from_scipy
 from cotan.lax._formula import Term, make_complex, where
 from cotan.lax._wide import Wide
 from cotan.numpy._promotion import as_array, promote_args_inexact
-from cotan.scipy.special._apply import call, real_args, strong
+from cotan.scipy._arguments import strong
+from cotan.scipy.special._apply import call, real_args
 
 
 def gamma_sign(x: Term) -> Term:

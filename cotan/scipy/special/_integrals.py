@@ -13,7 +13,8 @@ from cotan.lax._algorithms.gamma_function import bernoulli
 from cotan.lax._elementwise import from_scipy
 from cotan.lax._formula import Term, make_complex, polynomial, where
 from cotan.lax._wide import Wide, repeat
-from cotan.scipy.special._apply import call, real_args, strong
+from cotan.scipy._arguments import strong
+from cotan.scipy.special._apply import call, real_args
 
 EULER = float(np.euler_gamma)
 

@@ -17,7 +17,8 @@ from cotan.lax._elementwise import COMPLEX, FLOAT, Elementwise, from_scipy
 from cotan.lax._formula import Term, fma, make_complex, polynomial, where
 from cotan.lax._wide import Wide
 from cotan.numpy._promotion import promote_args_inexact, promote_dtypes_complex
-from cotan.scipy.special._apply import call, real_args, strong
+from cotan.scipy._arguments import strong
+from cotan.scipy.special._apply import call, real_args
 
 ROOT_PI, ROOT_HALF = math.sqrt(math.pi), math.sqrt(0.5)
 

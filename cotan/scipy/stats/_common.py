@@ -56,8 +56,3 @@ def log1mexp(x: Array) -> Array:
 
 def log_choose(n: Array, k: Array) -> Array:
     return -jnp.log1p(n) - betaln(n - k + 1, k + 1)
-
-
-def strong(x: Array) -> Array:
-    """`x` without a weak type."""
-    return x.astype(x.dtype)

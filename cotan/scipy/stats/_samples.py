@@ -68,12 +68,10 @@ def rankdata(a: ArrayLike, method: str = "average", *, axis: int | None = None, 
     opens, begin, end = _runs(ordered)
     if method == "average":
         ranks = (begin.astype(float) + 1 + end) / 2
+    elif method == "dense":
+        ranks = jnp.cumsum(opens, -1)
     else:
-        ranks = (
-            jnp.cumsum(opens, -1)
-            if method == "dense"
-            else {"min": begin + 1, "max": end, "ordinal": places + 1}[method]
-        )
+        ranks = {"min": begin + 1, "max": end, "ordinal": places + 1}[method]
     ranks = lax.sort_key_val(order, ranks.astype(float))[1]
     return jnp.moveaxis(jnp.where(jnp.any(jnp.isnan(rows), -1, keepdims=True), math.nan, ranks), -1, axis or 0)
 

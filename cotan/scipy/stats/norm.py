@@ -5,7 +5,8 @@ from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
 from cotan.numpy._promotion import promote_args_inexact
 from cotan.scipy import special
-from cotan.scipy.stats._common import LOG_2PI, quantile, standardize, strong
+from cotan.scipy._arguments import strong
+from cotan.scipy.stats._common import LOG_2PI, quantile, standardize
 
 __all__ = ["cdf", "isf", "logcdf", "logpdf", "logsf", "pdf", "ppf", "sf"]
 
@@ -24,25 +25,25 @@ def pdf(x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
 def cdf(x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
     """The probability of a value no greater than `x`."""
     z, _ = standardize("norm.cdf", x, loc, scale)
-    return strong(special.ndtr(z))
+    return special.ndtr(z)
 
 
 def logcdf(x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
     """The logarithm of `cdf`."""
     z, _ = standardize("norm.logcdf", x, loc, scale)
-    return strong(special.log_ndtr(z))
+    return special.log_ndtr(z)
 
 
 def sf(x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
     """The probability of a value greater than `x`."""
     z, _ = standardize("norm.sf", x, loc, scale)
-    return strong(special.ndtr(-z))
+    return special.ndtr(-z)
 
 
 def logsf(x: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:
     """The logarithm of `sf`."""
     z, _ = standardize("norm.logsf", x, loc, scale)
-    return strong(special.log_ndtr(-z))
+    return special.log_ndtr(-z)
 
 
 def ppf(q: ArrayLike, loc: ArrayLike = 0, scale: ArrayLike = 1) -> Array:

@@ -7,7 +7,8 @@ from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
 from cotan.numpy._promotion import promote_args_inexact
 from cotan.scipy import special
-from cotan.scipy.stats._common import LOG_2PI, except_where, log1mexp, standardize, strong, valid
+from cotan.scipy._arguments import strong
+from cotan.scipy.stats._common import LOG_2PI, except_where, log1mexp, standardize, valid
 
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
 

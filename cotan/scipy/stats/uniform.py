@@ -6,7 +6,8 @@ from cotan import numpy as jnp
 from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
 from cotan.numpy._promotion import promote_args_inexact
-from cotan.scipy.stats._common import quantile, standardize, strong, valid
+from cotan.scipy._arguments import strong
+from cotan.scipy.stats._common import quantile, standardize, valid
 
 __all__ = ["cdf", "logpdf", "pdf", "ppf"]
 
