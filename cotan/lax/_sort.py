@@ -75,8 +75,7 @@ class Sort(Builtin):
         return outputs, [t if type(t) is ad.Zero else take_along(t, order, dimension, unique=True) for t in tangents]
 
     def batch(self, args: Sequence[Any], dims: Sequence[Any], *, dimension: int, **params: Any) -> Any:
-        size, to = batching.batch_size(args, dims), next(dim for dim in dims if dim is not None)
-        arrays = [batching.move_batch_axis(x, size, dim, to) for x, dim in zip(args, dims)]
+        arrays, to = batching.on_one_axis(args, dims)
         return self.bind(*arrays, dimension=dimension + (to <= dimension), **params), [to] * len(args)
 
 

@@ -121,7 +121,7 @@ class SymbolicScope:
         return f"SymbolicScope({[constraint.text for constraint in self.constraints]})"
 
 
-_default_scope = SymbolicScope()
+default_scope = SymbolicScope()
 
 
 def _arithmetic(name: str, on_sizes: Callable[[Dim, Dim, SymbolicScope], Dim] | None) -> tuple[Any, Any]:
@@ -364,7 +364,7 @@ aval_handlers[SymbolicDim] = lambda dim: SCALAR_AVALS[settings.jax_enable_x64][i
 
 def variable(name: str, scope: SymbolicScope | None = None) -> Dim:
     """The size called `name`. Without a scope, it is in one that has no constraints and that everyone shares."""
-    return (scope or _default_scope).make({(name,): 1})
+    return (scope or default_scope).make({(name,): 1})
 
 
 OPERATIONS = {"floordiv": operator.floordiv, "mod": operator.mod, "max": max_dim, "min": min_dim}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from cotan._core.source import with_user_line
-from cotan._core.symbolic.dim import OPERATIONS, Dim, SymbolicDim, SymbolicScope, _default_scope, variable
+from cotan._core.symbolic.dim import OPERATIONS, Dim, SymbolicDim, SymbolicScope, default_scope, variable
 
 _TOKEN = re.compile(r"[0-9]+|[^\W\d]\w*|\.\.\.|//|\*\*|[<>=]=|\S")
 _PRODUCTS = {"*": operator.mul, "//": operator.floordiv, "%": operator.mod}
@@ -112,7 +112,7 @@ class _Parser:
 
 def parse_dim(text: str, scope: SymbolicScope | None = None) -> Dim:
     """The size that `str` wrote as `text`. Bad text is a ValueError."""
-    parser = _Parser(text, scope or _default_scope)
+    parser = _Parser(text, scope or default_scope)
     dim = parser.sum()
     parser.expect("")
     return dim
