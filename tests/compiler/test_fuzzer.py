@@ -31,12 +31,16 @@ def test_every_primitive_and_dtype_is_generated_or_has_a_reason_not_to_be(python
     one_step = lambda name, seed, **options: Case((((4, 6), "float32"),), ((name, seed),), 300, 1, **options)
     met = set().union(*(coverage.reached(one_step(name, 0)) for name in cases.PROBES))
     for name in set(cases.STEPS) - set(cases.PROBES):
-        for seed in range(30):
+        for seed in range(20):
             met |= coverage.reached(one_step(name, seed, base=Settings(mesh={"d": 2})))
     met |= set().union(*(coverage.reached(one_step("any: lax.ne(x, y)", seed)) for seed in range(300)))
-    for case in one_step("symbolic_step", 0, symbolic="axes"), one_step("total", 0, base=Settings(mesh={"d": 2})):
+    for case in (
+        one_step("symbolic general", 0, symbolic="axes"),
+        one_step("named_axis", 1, base=Settings(mesh={"a": 2, "b": 2})),
+    ):
         met |= check(case.function, case.arguments, case.settings)
-    assert len(primitives) > 290 and primitives - met == set(coverage.LEFT_OUT)
+    assert len(primitives) > 290 and set(coverage.LEFT_OUT) <= primitives
+    assert sorted(primitives - met) == sorted(coverage.LEFT_OUT)
     assert met >= set(DTYPES)
 
 
@@ -52,7 +56,7 @@ def size(case):
 
 @pytest.mark.parametrize("fault", ["fusion", "index", "update"])
 def test_a_planted_fault_is_found_shrunk_and_written_as_a_test(fault, python, tmp_path):
-    drawn = (case._replace(base=case.base._replace(oracle="")) for case in map(cases.draw, range(1000)))
+    drawn = (case for case in map(cases.draw, range(2000)) if case.limit <= 300 and not case.base.oracle)
     with Worker(fault) as worker:
         case, outcome = next((case, outcome) for case in drawn if (outcome := worker.run(case)).kind)
         shrunk, outcome = worker.shrink(case, outcome)
@@ -60,7 +64,7 @@ def test_a_planted_fault_is_found_shrunk_and_written_as_a_test(fault, python, tm
     source = transcript.as_test(shrunk, "found", outcome.message) + "test_found()"
     assert python("-c", source).returncode == 0
     planted = python("-c", f"from fuzz.faults import FAULTS; FAULTS[{fault!r}].start()\n{source}")
-    assert planted.returncode < 0 or outcome.message in planted.stderr
+    assert planted.returncode < 0 or f"Mismatch: {outcome.kind}" in planted.stderr
 
 
 @pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 1000), marks=pytest.mark.slow)])

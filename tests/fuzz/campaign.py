@@ -6,6 +6,7 @@ import signal
 import traceback
 from typing import NamedTuple
 
+from cotan._backends.cpu.runtime import runtime
 from fuzz.checking import Mismatch, check
 from fuzz.faults import FAULTS
 
@@ -20,6 +21,7 @@ class Outcome(NamedTuple):
 
 def _serve(connection, fault, patience):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    runtime()  # from the disk cache, which cases do not use
     gc.freeze()
     if fault:
         FAULTS[fault].start()

@@ -1,6 +1,5 @@
 """A case: the seeds and types from which a program is built, and the settings to run it under."""
 
-import functools
 import math
 import random
 from typing import NamedTuple
@@ -9,26 +8,15 @@ import random_programs
 from meshes import mesh_of, random_sharding
 
 import cotan
-from cotan._core import symbolic
-from fuzz import operations
+from fuzz import any_size, operations
 from fuzz.checking import Settings
 from fuzz.probes import PROBES
 
 JAX_SHARE = 0.05
 STEPS = {f.__name__: f for f in (*operations.OPERATIONS, operations.constrain)} | PROBES
-STEPS["symbolic_step"] = lambda p, rng, x: random_programs.symbolic_step(rng, x, p.values, [5])
 _WHOLE = [f.__name__ for f in operations.OPERATIONS]
 _MESHES = [{"d": 2}, {"d": 4}, {"a": 2, "b": 2}, {"a": 2, "b": 3}, {"a": 2, "one": 1, "b": 2, "c": 2}]
 _LARGE = 150_000  # elements, beyond the compiler's thresholds for streams, tiles and panels
-
-
-def _size_name(size):
-    """Most sizes are symbolic, and equal ones have one variable."""
-    return "_" if size in (1, 3, 8) else f"2*n{size // 2}" if size % 6 == 0 else f"n{size}"
-
-
-def _plain(x):
-    return getattr(x, "recorded", x)
 
 
 class Case(NamedTuple):
@@ -52,7 +40,7 @@ class Case(NamedTuple):
     def settings(self):
         settings, shapes = self.base, [shape for shape, _ in self.types]
         if self.symbolic == "axes":
-            return settings._replace(symbolic=tuple(", ".join(map(_size_name, shape)) for shape in shapes))
+            return settings._replace(symbolic=tuple(", ".join(map(any_size.size_name, shape)) for shape in shapes))
         if self.symbolic and self.batch:
             return settings._replace(symbolic=("b, ...",) * len(shapes))
         if settings.mesh:
@@ -62,8 +50,8 @@ class Case(NamedTuple):
 
     def function(self, *inputs):
         if self.symbolic == "axes":
-            return self._along_symbolic_axes(*inputs)
-        return (cotan.vmap(functools.partial(Case._built, self)) if self.batch else self._built)(*inputs)
+            return any_size.program(self, inputs)
+        return (cotan.vmap(self._built) if self.batch else self._built)(*inputs)
 
     def _built(self, *inputs):
         mesh = mesh_of(**self.base.mesh) if self.base.mesh else None
@@ -75,15 +63,6 @@ class Case(NamedTuple):
         results = [p.values[n] for n in range(len(inputs), len(p.values)) if n not in p.read or n % 5 == 4]
         return p.observed | {"equal": results + p.observed.get("equal", [])}
 
-    def _along_symbolic_axes(self, *inputs):
-        values, lengths = list(inputs), [5, *(n for x in inputs for n in x.shape)]
-        sizes = {f"n{n}": n for shape, _ in self.inputs for size in shape for n in (size, size // 2)}
-        for _, seed in self.steps:
-            rng = random.Random(seed)
-            y = random_programs.symbolic_step(rng, rng.choice(values[-2:]), values, lengths)
-            values += [y] * (symbolic.evaluate(_plain(y.size), sizes) <= 4 * self.limit)
-        return {"equal": [values[-2:], values[-1] + values[-1].size % 5]}
-
     def simpler(self):
         """Cases that are a little simpler than this one, the boldest first."""
         without = lambda items, n: items[:n] + items[n + 1 :]
@@ -92,7 +71,7 @@ class Case(NamedTuple):
         for name, default in Settings._field_defaults.items():
             if getattr(self.base, name) != default:
                 yield self._replace(base=self.base._replace(**{name: default}))
-        if self.symbolic:
+        if self.symbolic == "batch":
             yield self._replace(symbolic="")
         yield from (self._replace(batch=n) for n in range(self.batch))
         yield from (self._replace(longest=n) for n in range(1, self.longest))
@@ -135,12 +114,16 @@ def draw(seed):
             *rng.choice([[], [], ["transpose"], ["strided"], ["reshape"]]),
             rng.choice(["total", "fold", "contract"]),
         ]
-    mode, more = rng.choices(["", "batch", "symbolic", "axes", "mesh", "eager"], [73, 5, 6, 6, 8, 2])[0], {}
+    mode, more = rng.choices(["", "batch", "symbolic", "axes", "mesh", "eager"], [69, 5, 6, 10, 8, 2])[0], {}
     if mode in ("batch", "symbolic") and limit < _LARGE:
         more = {"batch": rng.choice([1, 2, 3, 5]), "symbolic": "batch" * (mode == "symbolic")}
     elif mode == "axes" and settings.oracle != "jax":
         inputs = [(tuple(max(n, 1) for n in shape[:3]), "float32") for shape, _ in inputs]
-        names, more, settings = ["symbolic_step"] * len(names), {"symbolic": "axes"}, settings._replace(oracle="")
+        names, more, settings = (
+            rng.choices(any_size.NAMES, k=len(names)),
+            {"symbolic": "axes"},
+            settings._replace(oracle=""),
+        )
         limit = max(math.prod(shape) for shape, _ in inputs) + 100
     elif mode == "mesh":
         inputs = [(tuple(rng.choice([2, 4, 6, 8, 12]) for _ in shape[:3]), dtype) for shape, dtype in inputs]

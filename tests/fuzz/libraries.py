@@ -5,9 +5,11 @@ import functools
 import importlib
 import sys
 
+import random_programs
+
 import cotan
 
-_MODULES = "random_programs", "fuzz.operations", "fuzz.probes", "fuzz.cases"
+_MODULES = "random_programs", "fuzz.operations", "fuzz.probes", "fuzz.any_size", "fuzz.cases"
 
 
 @contextlib.contextmanager
@@ -70,4 +72,12 @@ def untransformed():
 def real_jax():
     for module in "jax.scipy.special", "jax.scipy.linalg", "jax.experimental.checkify", "jax.ad_checkpoint":
         importlib.import_module(module)
-    return _on_one_device(sys.modules["jax"])
+    jax, small = sys.modules["jax"], random_programs.small
+
+    def without_division(x):
+        """XLA divides by a constant by multiplying with its reciprocal, which `small` would not survive."""
+        if random_programs.kind(x) != "f":
+            return small(x)
+        return (x.astype("float64" if x.dtype == "float64" else "float32") % 7 - 3).astype(x.dtype)
+
+    return _on_one_device(jax) | {"small": without_division}

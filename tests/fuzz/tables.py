@@ -70,7 +70,7 @@ GROUPS = {
     "bits": _exact("biu", _calls(_LAX, "bitwise_and:xy bitwise_or:xy bitwise_xor:xy bitwise_not:x")),
     "integers": _exact("iu", _calls(_LAX, "shift_left:xy shift_right_logical:xy shift_right_arithmetic:xy clz:x") + """
         lax.population_count(x); lax.integer_pow(x, 5); lax.reduce_sum(x, (axis,)); lax.reduce_prod(x | 1, (axis,))
-        lax.cumsum(x, axis, flag); x // y; x % y; x.at[i].add(y[0]); (x + y > z) & (x * y < z)
+        lax.cumsum(x, axis, flag); x // y; x % y; x.at[i].add(y[0]); x.at[i].multiply(y[0]); (x + y > z) & (x * y < z)
         """),
     "wide integers": _exact("int8 uint8 int16 uint16 int32 uint32 int64 uint64", """
         lax.mulhi(x, y); jnp.tensordot(x.reshape(-1, x.shape[-1])[:40], y.reshape(-1, x.shape[-1])[:40], (1, 1))
