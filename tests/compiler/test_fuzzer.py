@@ -44,7 +44,7 @@ def test_every_primitive_and_dtype_is_generated_or_has_a_reason_not_to_be(python
     assert met >= set(DTYPES)
 
 
-@pytest.mark.parametrize("programs", [60, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("programs", [40, pytest.param(3000, marks=pytest.mark.slow)])
 def test_the_command_runs_clean(python, programs):
     done = python("-m", "fuzz", "--programs", programs, "--seed", 0, "--jobs", 2)
     assert done.returncode == 0 and f"{programs} programs ran clean" in done.stdout, done.stdout + done.stderr

@@ -7,7 +7,7 @@ import pkgutil
 from unittest import mock
 
 import cotan
-from cotan._backends import dispatch
+from cotan._backends import any_size, dispatch
 from cotan._compiler.translate.walker import Walker
 from cotan._core.jaxpr import jaxprs_in_params
 from cotan._core.primitive import Primitive
@@ -55,13 +55,18 @@ def names_in(jaxpr):
 @contextlib.contextmanager
 def recording():
     """Collects the primitives that the compiler meets, which include those of expansions."""
-    names, translate = set(), Walker._equation
+    names, translate, share = set(), Walker._equation, any_size.shared_executable
 
     def noted(walker, eqn, inputs):
         names.add(eqn.primitive.name)
         return translate(walker, eqn, inputs)
 
-    with mock.patch.object(Walker, "_equation", noted):
+    def shared(jaxpr, donated):
+        if executable := share(jaxpr, donated):
+            names.add("sized_call")
+        return executable
+
+    with mock.patch.object(Walker, "_equation", noted), mock.patch.object(any_size, "shared_executable", shared):
         yield names
 
 
