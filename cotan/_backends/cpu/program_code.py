@@ -218,9 +218,8 @@ class _Driver:
             self.f.do(f"ret i32 {status}" if self.is_entry else "ret void")
             self.f.start(self.f.name())
 
-    def _poll(self, condition: str = "true") -> None:
-        with self.f.when(condition, rare=True):
-            self._stop_on(self.f("call i32 @cotan_poll(ptr %context)"))
+    def _poll(self) -> None:
+        self._stop_on(self.f("call i32 @cotan_poll(ptr %context)"))
 
     def block(self, block: Sequence[Step]) -> None:
         for step in block:
@@ -299,7 +298,7 @@ class _Driver:
                 self._repeat(step, 0, step.length or 0)
             else:
                 with self.f.when(self.scalar(step.test)):
-                    self._repeat(step, 0, 2**63 - 1)
+                    self._repeat(step, 0, 2**62)
         for buffer in fetched:
             del self.pointers[buffer]
 
@@ -320,10 +319,22 @@ class _Driver:
         outer[0].update({buffer: pointer for buffer, pointer in self.pointers.items() if buffer not in homes})
         self.pointers, self.swapped = outer
 
+    @contextlib.contextmanager
+    def _polled_loop(self, step: steps.Loop, start: str | int, end: str | int) -> Iterator[Any]:
+        """A long loop runs in stretches with a poll between them. One inside would cost the loop its registers."""
+        f, period = self.f, 1 << int(_POLL_CYCLES / 2 / step.step_cycles).bit_length()
+        if step.length is not None and sizes.at_most(step.length, period - 1):
+            with f.loop(start, end) as counter:
+                yield counter
+            return
+        with f.loop(start, end, period) as stretch:
+            with f.loop(stretch.value, f.least(f.add(stretch.value, period), end)) as counter:
+                yield counter
+            self._poll()
+
     def _repeat(self, step: steps.Loop, start: str | int, end: str | int) -> None:
         f, after = self.f, self.f.name()
-        period = 1 << int(_POLL_CYCLES / 2 / step.step_cycles).bit_length()
-        with f.loop(start, end) as counter:
+        with self._polled_loop(step, start, end) as counter:
             if isinstance(place := self.pointer(step.counter), dict):
                 place[0] = Value(counter.value, "i64")
             else:
@@ -332,8 +343,6 @@ class _Driver:
             for swap in step.swaps:
                 for buffer, pointer in zip(swap.buffers[::-1], list(map(self.pointer, swap.buffers))):
                     f.do(f"store ptr {pointer}, ptr {self.swapped[buffer]}")
-            if step.length is None or not sizes.at_most(step.length, period - 1):
-                self._poll(f(f"icmp eq i64 {f(f'and i64 {counter.value}, {period - 1}')}, {period - 1}"))
             if step.test is not None:
                 going_on = f.name()
                 f.do(f"br i1 {self.scalar(step.test)}, label %{going_on}, label %{after}")
@@ -341,7 +350,8 @@ class _Driver:
         f.do(f"br label %{after}")
         f.start(after)
         if type(step.length) is not int and step.counter.block.parent.repeats:
-            self._poll(f(f"icmp sge i64 {counter.value}, {_POLLED_STEPS}"))
+            with f.when(f(f"icmp sge i64 {counter.value}, {_POLLED_STEPS}"), rare=True):
+                self._poll()
 
     def finish(self) -> None:
         self.f.allocas.append(f"%{self.arguments} = alloca [{self.most_arguments} x ptr], align 8")
