@@ -19,8 +19,8 @@ def _check_connected() -> None:
         raise RuntimeError(
             with_user_line(
                 f"{name} says that this job has {os.environ[name]} processes, but MPI has connected this one to none "
-                "of the others. Start them with `srun -K --mpi=pmi2` (`--mpi=pmix` for Open MPI), or with the `mpiexec` "
-                "of the MPI that mpi4py uses. To run each process on its own, pass num_processes=1."
+                "of the others. Start them with `srun -K --mpi=pmi2` (`--mpi=pmix` for Open MPI), or with the "
+                "`mpiexec` of the MPI that mpi4py uses. To run each process on its own, pass num_processes=1."
             )
         )
 

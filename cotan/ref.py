@@ -22,7 +22,7 @@ _WEAK_KINDS = {"i": "iu", "u": "iu", "f": "iuf", "c": "iufc"}  # the Python numb
 
 def _own(x: Any) -> Any:
     """An array that deleting or donating `x` leaves alone."""
-    return x._alias(x.aval) if type(x) in (ArrayImpl, DeviceArray) else x
+    return x._alias(x.aval) if isinstance(x, ArrayImpl) else x
 
 
 def _whole(ref: Any) -> Any:

@@ -78,7 +78,7 @@ def checked_array(x: Any, aval: Any) -> ArrayImpl:
     return array
 
 
-def _take(array: ArrayImpl) -> np.ndarray:
+def take_over(array: ArrayImpl) -> np.ndarray:
     """Delete a donated array. Gives its memory, or a copy if anything else can still see that."""
     value, alone = array._numpy(), object()
     array.delete()
@@ -124,7 +124,7 @@ def execute_on_host(jaxpr: ClosedJaxpr, args: Sequence[Any], donated: tuple[int,
             inputs[position] = np.array(background.resolved(inputs[position]))
         else:
             inputs[position] = None
-            inputs[position] = _take(arrays[position])
+            inputs[position] = take_over(arrays[position])
     if behind:
         return background.start(executable, inputs)
     return list(map(ArrayImpl, executable.out_avals, executable(inputs)))

@@ -243,7 +243,10 @@ def typeof(x: Any) -> Any:
     if type(x) in aval_handlers:
         return aval_handlers[type(x)](x)
     if isinstance(x, ShapeDtypeStruct):
-        return ShapedArray(x.shape, dtypes.checked(x.dtype), x.weak_type)
+        from cotan._core.sharding import NamedSharding, typed
+
+        aval = ShapedArray(x.shape, dtypes.checked(x.dtype), x.weak_type)
+        return typed(aval, x.sharding) if isinstance(x.sharding, NamedSharding) else aval
     if isinstance(x, (int, float, complex)):
         return ShapedArray((), dtypes.dtype_and_weak(x)[0])
     raise TypeError(

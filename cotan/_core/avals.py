@@ -225,6 +225,10 @@ class ShapeDtypeStruct:
             raise ValueError("ShapeDtypeStruct: dtype must be specified.")
         self.shape = tuple(shape)
         self.dtype = dtype if isinstance(dtype, dtypes.ExtendedDType) else np.dtype(dtype)
+        if sharding is not None:
+            from cotan._core.sharding import PartitionSpec, as_named
+
+            sharding = as_named(sharding, "ShapeDtypeStruct") if type(sharding) is PartitionSpec else sharding
         self.sharding, self.weak_type, self.vma = sharding, weak_type, vma
 
     @property

@@ -156,6 +156,12 @@ class Mesh(_Axes, contextlib.ContextDecorator):
         return [device for device in self.flat_devices if device.process_index == process_index()]
 
     @property
+    def local_mesh(self) -> "Mesh":
+        """The block of the mesh that this process's devices form."""
+        places = np.nonzero(np.vectorize(lambda device: device in self.local_devices)(self.devices))
+        return self.update(self.devices[np.ix_(*map(np.unique, places))])
+
+    @property
     def is_multi_process(self) -> bool:
         return len(self.local_devices) != self.size
 

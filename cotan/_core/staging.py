@@ -49,6 +49,13 @@ class JitTracer(Tracer):
     def to_concrete_value(self) -> Any:
         return self._var.val if type(self._var) is Literal else None
 
+    def _demanded(self) -> Any:
+        value = self.to_concrete_value()
+        return self._trace.peeker.value(self) if value is None and self._trace.peeker else value
+
+    def __str__(self) -> str:
+        return self._trace.peeker.text(self) if self._trace.peeker else repr(self)
+
     def _origin(self) -> str:
         return self._trace.explain(self._var)
 
@@ -58,6 +65,7 @@ class StagingTrace(Trace):
 
     staging = True
     tracer_type: type[JitTracer] = JitTracer
+    peeker: Any = None  # set where the inputs are known, as in an eager `shard_map`; it computes values on demand
 
     def __init__(self, parent: Trace, debug: DebugInfo | None = None) -> None:
         self.parent_trace, self.debug = parent, debug

@@ -145,6 +145,10 @@ class Tracer(Array):
         """The concrete array that this stands for, or None if there is none."""
         return None
 
+    def _demanded(self) -> Any:
+        """`to_concrete_value` for a caller that fails without one, so that it is worth some work to find."""
+        return self.to_concrete_value()
+
     def _origin(self) -> str:
         return ""
 
@@ -152,14 +156,14 @@ class Tracer(Array):
         return f"traced array with shape {self.aval.str_short()}.{self._origin()}"
 
     def _concrete(self, conversion: str) -> Any:
-        value = self.to_concrete_value()
+        value = self._demanded()
         if value is None:
             raise errors.ConcretizationTypeError(self, f"The problem arose with the `{conversion}` function.")
         return value
 
     def __bool__(self) -> bool:
         check_truth(self)
-        value = self.to_concrete_value()
+        value = self._demanded()
         if value is None:
             raise errors.TracerBoolConversionError(self)
         return bool(value)
@@ -179,7 +183,7 @@ class Tracer(Array):
 
     def __index__(self) -> int:
         check_index(self)
-        value = self.to_concrete_value()
+        value = self._demanded()
         if value is None:
             raise errors.TracerIntegerConversionError(self)
         return int(value)
@@ -208,7 +212,7 @@ def concrete_value(x: Any) -> Any:
 def concrete_or_error(force: Callable[[Any], Any] | None, val: Any, context: str = "") -> Any:
     """`force(val)`, or a `ConcretizationTypeError` that mentions `context` if `val` has no value yet."""
     if isinstance(val, Tracer):
-        if (known := val.to_concrete_value()) is None:
+        if (known := val._demanded()) is None:
             raise errors.ConcretizationTypeError(val, context)
         val = known
     return val if force is None else force(val)

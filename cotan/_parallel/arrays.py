@@ -65,6 +65,9 @@ class ShardedArray(ArrayImpl):
             whole[indices[device]] = _elements(block)
         return whole
 
+    def _alias(self, aval: ShapedArray) -> "ShardedArray":
+        return ShardedArray(aval, self._sharding, self.blocks())
+
     def block_until_ready(self) -> "ShardedArray":
         for device, block in self.blocks().items():
             if device.client is not None:
@@ -105,7 +108,7 @@ class ShardedArray(ArrayImpl):
         return [shard for shard in self.global_shards if shard.data is not None]
 
     def __copy__(self) -> "ShardedArray":
-        return ShardedArray(self.aval, self._sharding, self.blocks())
+        return self._alias(self.aval)
 
     def __repr__(self) -> str:
         if self.is_deleted() or self.is_fully_addressable or self.is_fully_replicated:

@@ -15,6 +15,7 @@ from cotan._core.trace import state
 from cotan._parallel.exchange import Member, exchanges
 from cotan._parallel.flatten import plain
 from cotan._parallel.grid import Axes, Layout, used_axes, whole
+from cotan._parallel.halo import local_convolution
 from cotan._parallel.propagation import Propagation, relation_of
 from cotan._parallel.relations import Relation, has_relation
 from cotan.lax._collectives import Collective
@@ -131,6 +132,9 @@ class Partitioner:
         if found.local_params is not None:
             shape = self.grid.local_shape(eqn.outvars[0].aval.shape, results[0])
             changes = found.local_params([typeof(x).shape for x in args], shape)
+        if eqn.primitive.name == "conv_general_dilated":
+            shape = self.grid.local_shape(eqn.outvars[0].aval.shape, results[0])
+            args, changes = local_convolution(self.member, args, operands[0], shape, eqn.params)
         if isinstance(eqn.primitive, Collective):
             values = [self._collective(eqn, *args)]
         elif eqn.primitive.name == "iota":

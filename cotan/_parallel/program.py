@@ -170,11 +170,11 @@ class Program:
         local = self.grid.size if job.processes == 1 else 1
         return config.num_threads(max(1, thread_count() - local + 1))
 
-    def executable(self) -> Any:
-        key = settings.key, events.recorder is not None
+    def executable(self, donated: tuple[int, ...] = ()) -> Any:
+        key = settings.key, events.recorder is not None, donated
         if key not in self._executables:
             with self.threads(), host:
-                executable = dispatch.executable_for(self.local)
+                executable = dispatch.executable_for(self.local, tuple(n + 1 for n in donated))
             self._executables[key] = executable
         return self._executables[key]
 
@@ -218,11 +218,19 @@ class Program:
             for device, buffers in zip(devices, program(inputs))
         ]
 
-    def _on_cpus(self, devices: Sequence[Any], mine: list[int], blocks: list[dict[Any, Any]], interpret: bool) -> Any:
+    def _on_cpus(
+        self, devices: Sequence[Any], mine: list[int], args: Sequence[Any], interpret: bool, donated: tuple[int, ...]
+    ) -> Any:
+        blocks = list(map(self._blocks, args, self.in_shardings))
         communicates = COMMUNICATES <= self.local.effects
         if mine and communicates and job.processes > 1:
             self.transport.agree(self)
-        run = self._interpret if interpret or not mine else self.executable()
+        run = self._interpret if interpret or not mine else self.executable(donated)
+        for n in donated:
+            # A block that anything else can see, such as a replica, is copied.
+            blocks[n] = {device: ArrayImpl(self.local.in_avals[n + 1], x) for device, x in blocks[n].items()}
+            to_array(args[n]).delete()
+            blocks[n] = {device: dispatch.take_over(x) for device, x in blocks[n].items()}
 
         def work(position: int) -> list[np.ndarray]:
             with host:
@@ -246,10 +254,7 @@ class Program:
         if any(device.client for device in devices):
             results = self._on_accelerators(devices, args, donated)
         else:
-            blocks = list(map(self._blocks, args, self.in_shardings))
-            results = self._on_cpus(devices, mine, blocks, interpret or settings.cotan_interpret)
-            for position in donated:
-                to_array(args[position]).delete()
+            results = self._on_cpus(devices, mine, args, interpret or settings.cotan_interpret, donated)
         return [
             ShardedArray(aval, sharding, {devices[position]: found[n] for position, found in zip(mine, results)})
             for n, (aval, sharding) in enumerate(zip(self.out_avals, self.out_shardings))

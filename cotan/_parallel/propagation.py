@@ -22,6 +22,7 @@ class _Link(NamedTuple):
     sources: Sequence[tuple[Any, Labels]]
     targets: Sequence[tuple[Any, Labels]]
     manual: frozenset[int] = frozenset()
+    backwards: bool = True
 
 
 class Propagation:
@@ -62,6 +63,10 @@ class Propagation:
                 continue
             found = relation_of(eqn)
             self._links.append(_Link(list(zip(eqn.invars, found.operands)), list(zip(eqn.outvars, found.results))))
+            if found.keeps_splitting:
+                loose = found.by_position()
+                sides = list(zip(eqn.invars, loose.operands)), list(zip(eqn.outvars, loose.results))
+                self._links.append(_Link(*sides, backwards=False))
             if eqn.primitive.name == "sharding_constraint":
                 self.fix(eqn.outvars[0], eqn.params["sharding"], manual)
 
@@ -139,5 +144,5 @@ class Propagation:
         changed = True
         while changed:
             forwards = [self._spread(link, link.targets) for link in self._links]
-            backwards = [self._spread(link, link.sources) for link in reversed(self._links)]
+            backwards = [self._spread(link, link.sources) for link in reversed(self._links) if link.backwards]
             changed = any(forwards) or any(backwards)

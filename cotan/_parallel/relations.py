@@ -12,6 +12,7 @@ from cotan._core.primitive import Primitive
 from cotan._core.typing import Params, Shape
 from cotan.lax._addressing import window_axes
 from cotan.lax._builtin import Builtin
+from cotan.lax._geometry import dilated
 
 Labels = Sequence[Hashable]
 
@@ -22,6 +23,11 @@ class Relation(NamedTuple):
     reduction: str | None = None  # how the devices' partial results combine
     # (local operand shapes, local result shape) -> the parameters that differ on one device
     local_params: Callable[[Sequence[Shape], Shape], Params] | None = None
+    keeps_splitting: bool = False  # an axis that has to be whole for the work is then cut up again as it was
+
+    def by_position(self) -> "Relation":
+        """The labels by which results inherit the operands' splitting, if `keeps_splitting`."""
+        return Relation([range(len(x)) for x in self.operands], [range(len(x)) for x in self.results])
 
 
 Rule = Callable[..., Relation]  # (operand shapes, result shapes, **params)
@@ -104,23 +110,32 @@ def _heads(operands: Sequence[Shape], results: Sequence[Shape], **params: Any) -
     return Relation(list(map(labels, operands)), list(map(labels, results)))
 
 
-def _working_along(names: str, fixed: Callable[..., Iterable[int]]) -> None:
-    _rule(names)(lambda operands, results, **params: _along(operands, results, fixed(**params)))
+def _working_along(names: str, fixed: Callable[..., Iterable[int]], keeps_splitting: bool = True) -> None:
+    def rule(operands: Sequence[Shape], results: Sequence[Shape], **params: Any) -> Relation:
+        return _along(operands, results, fixed(**params))._replace(keeps_splitting=keeps_splitting)
+
+    _rule(names)(rule)
 
 
-def _windowed(window_dimensions: Shape, window_strides: Shape, padding: Any, **params: Any) -> list[int]:
-    dilation = params.get("base_dilation") or [1] * len(padding)
-    settings = zip(window_dimensions, window_strides, dilation, map(tuple, padding))
-    return [axis for axis, found in enumerate(settings) if found != (1, 1, 1, (0, 0))]
+@_rule("reduce_window_sum reduce_window_max reduce_window_min select_and_gather_add select_and_scatter_add")
+def _windowed(operands: Sequence[Shape], results: Sequence[Shape], *, padding: Any, **params: Any) -> Relation:
+    """An axis can be cut if its windows tile it, as in pooling."""
+    spacing, spread = (params.get(name) or [1] * len(padding) for name in ("base_dilation", "window_dilation"))
+
+    def tiles(axis: int) -> bool:
+        stride, window = params["window_strides"][axis], dilated(params["window_dimensions"][axis], spread[axis])
+        return not any(padding[axis]) and spacing[axis] == 1 and window <= stride and not operands[-1][axis] % stride
+
+    return _along(operands, results, itertools.filterfalse(tiles, range(len(padding))))._replace(keeps_splitting=True)
 
 
 _working_along("rev", lambda dimensions: dimensions)
 _working_along("concatenate sort", lambda dimension, **_: [dimension])
-_working_along("split top_k cumsum cumprod cummax cummin cumlogsumexp", lambda axis, **_: [axis])
+_working_along("tile", lambda reps: [axis for axis, count in enumerate(reps) if count != 1])
+_working_along("top_k", lambda axis, **_: [axis], keeps_splitting=False)
+_working_along("split cumsum cumprod cummax cummin cumlogsumexp", lambda axis, **_: [axis])
 _working_along("pad", lambda padding_config: [axis for axis, amounts in enumerate(padding_config) if any(amounts)])
-_working_along("all_to_all", lambda split_axis, concat_axis, **_: [split_axis, concat_axis])
-_working_along("reduce_window_sum reduce_window_max reduce_window_min", _windowed)
-_working_along("select_and_gather_add select_and_scatter_add", _windowed)
+_working_along("all_to_all", lambda split_axis, concat_axis, **_: [split_axis, concat_axis], keeps_splitting=False)
 
 
 @_rule("fft")
@@ -219,7 +234,7 @@ def _dynamic_slice(operands: Sequence[Shape], results: Sequence[Shape], **params
 
 @_rule("dynamic_update_slice")
 def _dynamic_update(operands: Sequence[Shape], results: Sequence[Shape], **params: Any) -> Relation:
-    return _along(operands, results, _resized_axes(operands[0], operands[1]))
+    return _along(operands, results, _resized_axes(operands[0], operands[1]))._replace(keeps_splitting=True)
 
 
 @_rule("dot_general")
@@ -242,6 +257,15 @@ def _convolution(operands: Sequence[Shape], results: Sequence[Shape], **params: 
         [dict(zip(spec, names)).get(axis) for axis in range(len(spec))]
         for spec, names in zip(params["dimension_numbers"], ((batch, inner), (outer, inner), (batch, outer)))
     )
+    # The image can be cut along with the result or, in a kernel's gradient, with the kernel. See `halo.py`.
+    for n, (axis, tap, place) in enumerate(zip(*[spec[2:] for spec in params["dimension_numbers"]])):
+        extent = operands[0][axis] * params["lhs_dilation"][n]
+        if not extent or not results[0][place] or not operands[1][tap]:
+            continue
+        if extent == results[0][place] * params["window_strides"][n]:
+            lhs[axis] = out[place] = f"image {n}"
+        elif extent == operands[1][tap] * params["rhs_dilation"][n]:
+            lhs[axis] = rhs[tap] = f"image {n}"
     return Relation([lhs, rhs], [out], "sum")
 
 

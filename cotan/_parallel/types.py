@@ -9,8 +9,8 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NoReturn
 
-from cotan._core.array import typeof
-from cotan._core.avals import ShapedArray
+from cotan._core.array import Array, typeof
+from cotan._core.avals import ShapedArray, ShapeDtypeStruct
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, memoised
 from cotan._core.lists import split_list
@@ -59,10 +59,13 @@ def conform(x: Any, aval: Any, is_cotangent: bool) -> Any:
 
 
 def placed_like(x: Any, model: Any) -> Any:
-    if x.shape == model.shape:
-        sharding = model._sharding if type(model) is ShardedArray else getattr(model.aval, "_sharding", None)
-        x = x if sharding is None else sharding_constraint_p.bind(x, sharding=sharding)
-    return pvary(x, model.aval.vma)
+    if not isinstance(model, (Array, ShapeDtypeStruct)):
+        return x
+    aval = model.aval if isinstance(model, Array) else typeof(model)
+    sharding = model._sharding if type(model) is ShardedArray else getattr(aval, "_sharding", None)
+    if x.shape == model.shape and sharding is not None:
+        x = sharding_constraint_p.bind(x, sharding=sharding)
+    return pvary(x, aval.vma)
 
 
 def _joined(own: Any, given: Any, more: Names = _NONE) -> Any:
@@ -152,6 +155,7 @@ def _explicit(primitive: Primitive, avals: Sequence[Any], params: Params, result
     strict = state.source is None and not settings.cotan_ambiguity_allowed
     refuse = functools.partial(_ambiguous, primitive, avals) if strict else lambda problem: None
     found = relation(primitive, [x.shape for x in avals], [x.shape for x in results], params)
+    found = found.by_position() if found.keeps_splitting else found
     splits: dict[Hashable, list[Any]] = {}
     for aval, labels in zip(avals, found.operands):
         for label, entry in zip(labels, aval.sharding.spec):

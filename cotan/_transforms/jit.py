@@ -248,9 +248,11 @@ class PjitFunction:
 
 
 def _shapes(jaxpr: ClosedJaxpr, tree: PyTreeDef) -> Any:
-    return tree.unflatten(
-        ShapeDtypeStruct(x.shape, x.dtype, sharding=x._sharding, weak_type=x.weak_type) for x in jaxpr.out_avals
-    )
+    if hooks.meshes_exist:
+        from cotan._transforms.resharding import described_results
+
+        return tree.unflatten(described_results(jaxpr))
+    return tree.unflatten(ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in jaxpr.out_avals)
 
 
 def jit(

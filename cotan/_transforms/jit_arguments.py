@@ -139,8 +139,6 @@ def leaf_names(function: Callable[..., Any], tree: PyTreeDef) -> list[str]:
 
 def described_type(x: Any) -> Any:
     """The type of an array, or of any object that describes one with `shape` and `dtype`."""
-    if type(x) is ShapeDtypeStruct and isinstance(x.sharding, NamedSharding):
-        return typed(typeof(x), x.sharding)
     try:
         return typeof(x)
     except TypeError:

@@ -10,6 +10,7 @@ from cotan._parallel.dispatch import put_on_mesh
 from cotan._parallel.program import Program, meshes_of, program_for
 from cotan._transforms import jit_arguments as arguments
 from cotan._transforms.ahead_of_time import Compiled, CompilerOptions, Lowered, Placement, Traced
+from cotan._transforms.resharding import described_results
 from cotan.lax._state import takes_refs
 
 
@@ -52,9 +53,8 @@ class MeshCompiled(_OnMesh, Compiled):
     def __init__(self, parts: Sequence[Any], partitioned: Program, place: Placement) -> None:
         super(Compiled, self).__init__(parts, place)
         self._partition(partitioned)
-        self._executable = (
-            partitioned.executable() if place.backend == "cpu" else partitioned.on_accelerators(self.donate_argnums)[0]
-        )
+        donated, on_cpus = self.donate_argnums, place.backend == "cpu"
+        self._executable = partitioned.executable(donated) if on_cpus else partitioned.on_accelerators(donated)[0]
 
     @property
     def input_shardings(self) -> Any:
@@ -112,6 +112,11 @@ class MeshTraced(Traced):
     def __init__(self, parts: Sequence[Any], given: Sequence[Any]) -> None:
         super().__init__(parts, Placement())
         self._given = given
+
+    @property
+    def out_info(self) -> Any:
+        """The shapes and dtypes of the results, and their shardings where those are stated."""
+        return self.out_tree.unflatten(described_results(self._staged.jaxpr))
 
     def lower(self, *, lowering_platforms: tuple[str, ...] | None = None) -> MeshLowered:
         """Partition the jaxpr."""

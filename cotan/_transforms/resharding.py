@@ -1,13 +1,15 @@
 """Changing arrays' shardings: at the edges of a jitted function, on request, and between kinds of mesh axis."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from cotan._core.array import is_array_like, typeof
+from cotan._core.array import Array, is_array_like, typeof
+from cotan._core.avals import ShapedArray, ShapeDtypeStruct
+from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.lists import merge, partition
 from cotan._core.mesh import AxisType, axes_as, get_abstract_mesh, with_devices
-from cotan._core.sharding import UNCONSTRAINED, NamedSharding, PartitionSpec, entry_names
+from cotan._core.sharding import UNCONSTRAINED, NamedSharding, PartitionSpec, entry_names, spec_names
 from cotan._core.source import with_user_line
 from cotan._core.tree import tree_leaves, tree_map
 from cotan._core.typing import PyTree
@@ -31,6 +33,47 @@ def constrained(function: Callable[..., Any], static: Selection, in_shardings: P
         return with_shardings(function(*args, **kwargs), out_shardings, "jit's out_shardings")
 
     return with_constraints
+
+
+def described_results(jaxpr: ClosedJaxpr) -> list[ShapeDtypeStruct]:
+    """A program's results, with the shardings that their types show or that `out_shardings` has stated."""
+    stated: dict[Any, NamedSharding] = {}
+
+    def visit(body: ClosedJaxpr) -> None:
+        for eqn in body.eqns:
+            if eqn.primitive is sharding_constraint_p:
+                stated[eqn.outvars[0]] = eqn.params["sharding"]
+            elif eqn.primitive.name == "jit" and not set(eqn.outvars).isdisjoint(body.outvars):
+                visit(eqn.params["jaxpr"])
+                pairs = zip(eqn.outvars, eqn.params["jaxpr"].outvars)
+                stated.update({outer: stated[inner] for outer, inner in pairs if inner in stated})
+
+    def described(atom: Any) -> ShapeDtypeStruct:
+        aval, sharding = atom.aval, stated.get(atom)
+        if sharding is None or sharding.mesh.explicit_axes or UNCONSTRAINED in tuple(sharding.spec):
+            sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+        return ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+    visit(jaxpr)
+    return list(map(described, jaxpr.outvars))
+
+
+def split_as_mapped(outputs: list[Any], out_axes: Sequence[Any], args: Sequence[Any], in_axes: Sequence[Any]) -> Any:
+    """The results of a `vmap`, whose mapped axis lies on the explicit mesh axes that split it in the arguments."""
+
+    def mapped(values: Sequence[Any], axes: Sequence[Any]) -> list[tuple[int, Any, int]]:
+        arrays = [(n, x, at) for n, (x, at) in enumerate(zip(values, axes)) if isinstance(x, Array) and type(at) is int]
+        return [(n, x, at) for n, x, at in arrays if type(x.aval) is ShapedArray]
+
+    split = [(x.aval._sharding, axis) for _, x, axis in mapped(args, in_axes) if x.aval._sharding is not None]
+    for sharding, names in [(x, entry_names(x.spec[axis])) for x, axis in split if x.spec[axis]][:1]:
+        for n, x, axis in mapped(outputs, out_axes):
+            spec = x.aval.sharding.spec
+            if spec[axis] is None and set(names).isdisjoint(spec_names(spec)):
+                entries = [UNCONSTRAINED if entry is None else entry for entry in spec]
+                entries[axis] = names
+                outputs[n] = sharding_constraint_p.bind(x, sharding=sharding.update(spec=entries))
+    return outputs
 
 
 def reshard(xs: PyTree, out_shardings: PyTree) -> PyTree:

@@ -12,10 +12,11 @@ from cotan._core.mesh import AbstractMesh, Mesh, get_abstract_mesh, with_devices
 from cotan._core.sharding import UNCONSTRAINED, PartitionSpec, entry_names, padded, spec_names
 from cotan._core.source import with_user_line
 from cotan._core.staging import DebugInfo, function_name, hoist_tracers, trace_to_jaxpr
-from cotan._core.trace import state
+from cotan._core.trace import eval_trace, state
 from cotan._core.tree import PyTreeDef, broadcast_prefix, leaf_paths, tree_flatten, tree_map
 from cotan._core.typing import PyTree
 from cotan._parallel.manual import block_type, per_device, shard_map_p
+from cotan._parallel.peeking import Peeker
 from cotan._transforms.boundary import check_callable, transformed
 from cotan.lax._collectives import pvary
 
@@ -112,11 +113,15 @@ def shard_map(
     check_callable(f)
     function, traces = f, dict[Any, Any]()
 
-    def trace(tree: PyTreeDef, traced: list[bool], passed: list[Any], avals: list[Any], axes: Any) -> Any:
+    def trace(tree: PyTreeDef, traced: list[bool], passed: list[Any], avals: list[Any], axes: Any, peeker: Any) -> Any:
         found: list[Any] = []
 
         def flat(*blocks: Any) -> list[Any]:
-            outputs, out_tree = tree_flatten(function(*tree.unflatten(merge(traced, passed, blocks))))
+            state.trace.peeker = peeker
+            try:
+                outputs, out_tree = tree_flatten(function(*tree.unflatten(merge(traced, passed, blocks))))
+            finally:
+                state.trace.peeker = None
             specs = _leaf_specs("out_specs", out_specs, out_tree, axes)
             found.extend((tuple(specs), out_tree))
             names = [f"{function_name(function)}'s result{path}" for path in leaf_paths(out_tree)]
@@ -138,13 +143,15 @@ def shard_map(
             _inferred(x, used, axes) if spec is Infer else spec for x, spec in zip(leaves, specs) if spec is not None
         ]
         params = {"mesh": used, "manual_axes": axes, "check_vma": check_vma}
+        peeker = None
         with per_device(**params):
             avals = [block_type(typeof(x), used, spec, check_vma) for x, spec in zip(arrays, specs)]
             key = tree, settings.key, state.axes, *avals
             if (staged := traces.get(key)) is None:
-                staged = trace(tree, traced, passed, avals, axes)
+                peeker = Peeker(arrays, specs, params) if state.trace is eval_trace else None
+                staged = trace(tree, traced, passed, avals, axes, peeker)
         jaxpr, captured, results, out_tree = staged
-        if not passed and all(isinstance(x, ArrayImpl) for x in captured):
+        if not passed and not (peeker and peeker.used) and all(isinstance(x, ArrayImpl) for x in captured):
             remember(traces, key, staged, _KEPT_TRACES)
         specs = [PartitionSpec()] * len(captured) + specs
         outputs = shard_map_p.bind(*captured, *arrays, jaxpr=jaxpr, in_specs=tuple(specs), out_specs=results, **params)

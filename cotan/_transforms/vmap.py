@@ -4,6 +4,7 @@ import collections
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from cotan._core import hooks
 from cotan._core.array import typeof
 from cotan._core.sizes import as_size
 from cotan._core.source import with_user_line
@@ -142,6 +143,10 @@ def vmap(
         axis_data = batching.AxisData(axis_name, size, spmd_axis_name)
         apply = ragged.map_ragged if ragged.is_ragged(leaves, specs) else batching.map_elements
         outputs = apply(flat, axis_data, leaves, specs, destinations, sum_match)
+        if hooks.meshes_exist:
+            from cotan._transforms.resharding import split_as_mapped
+
+            outputs = split_as_mapped(list(outputs), destinations(), leaves, specs)
         return out_trees[0].unflatten(outputs)
 
     return transformed(fun, mapped, "The vectorised version")

@@ -6,5 +6,5 @@ from cotan.lax._callbacks import io_callback
 __all__ = ["io_callback"]
 
 __getattr__ = _lazy_attributes(
-    __name__, ("checkify", "jet", "maps", "mesh_utils", "multihost_utils", "ode", "pallas", "sparse")
+    __name__, ("checkify", "jet", "maps", "mesh_utils", "multihost_utils", "ode", "pallas", "shard_map", "sparse")
 )

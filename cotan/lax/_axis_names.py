@@ -4,7 +4,6 @@ An axis of `xmap` is not mapped under its own name. It stands for the mesh axes 
 of it that one device vectorises, so its collectives are the ordinary ones over several axes.
 """
 
-import dataclasses
 import math
 from collections.abc import Hashable
 from typing import Any, NoReturn
@@ -15,16 +14,23 @@ from cotan._core.trace import state
 Names = tuple[Hashable, ...]
 
 
-@dataclasses.dataclass(frozen=True)
 class Part:
-    """The name of the `vmap` over what one device has, in one step, of an axis of `xmap`."""
+    """The name of the `vmap` over what one device has, in one step, of an axis of `xmap`.
 
-    name: Hashable
-    size: int  # of the whole axis
-    resources: tuple[Any, ...]
-    mesh_axes: Names
-    steps: int | None  # of its serial loops together
-    meshes: Any  # those that were in force
+    `size` is that of the whole axis, `steps` that of its serial loops together, and `meshes` are those in force.
+    """
+
+    def __init__(
+        self, name: Hashable, size: int, resources: tuple[Any, ...], mesh_axes: Names, steps: int | None, meshes: Any
+    ) -> None:
+        self._key = name, size, resources, mesh_axes, steps, meshes
+        self.name, self.size, self.resources, self.mesh_axes, self.steps, self.meshes = self._key
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Part and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
     def __repr__(self) -> str:
         return repr(self.name)

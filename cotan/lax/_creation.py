@@ -116,7 +116,7 @@ def full_like(
     else:
         return filled(shape, fill_value, *dtypes.dtype_and_weak(x))
     result = beside(result, x) if hooks.accelerators else result
-    return hooks.placed_like(result, x) if hooks.meshes_exist and isinstance(x, Array) else result
+    return hooks.placed_like(result, x) if hooks.meshes_exist else result
 
 
 def empty(shape: ShapeLike, dtype: DTypeLike, *, out_sharding: Any = None) -> Array:

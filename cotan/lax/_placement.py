@@ -1,5 +1,6 @@
 """Saying, within a program, where an array should be."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from cotan._core.array import typeof
 from cotan._core.placement import device_put
 from cotan._core.sharding import UNCONSTRAINED, NamedSharding, as_named, entry_names, padded, spec_names, typed
 from cotan._core.source import with_user_line
+from cotan._core.trace import eval_trace, state
 from cotan._core.tree import broadcast_prefix, tree_flatten
 from cotan._core.typing import PyTree
 from cotan.interpreters import batching
@@ -92,6 +94,15 @@ def with_shardings(x: PyTree, shardings: PyTree, caller: str, adapt: Any = None)
 
 def _keeping_explicit_axes(x: Any, sharding: NamedSharding) -> NamedSharding:
     aval, mesh = typeof(x), sharding.mesh
+    if mesh.are_all_axes_explicit:  # there is nothing to choose, so it is a check
+        if typed(aval, sharding).sharding.spec != aval.sharding.spec:
+            raise AssertionError(
+                with_user_line(
+                    f"On a mesh with no Auto axes, with_sharding_constraint asserts a sharding, but {aval} does not "
+                    f"have {sharding.spec}. Use reshard to change it."
+                )
+            )
+        return sharding
     if not set(spec_names(sharding.spec)) <= set(mesh.auto_axes):
         raise ValueError(
             with_user_line(
@@ -99,6 +110,11 @@ def _keeping_explicit_axes(x: Any, sharding: NamedSharding) -> NamedSharding:
                 "Use reshard for Explicit axes, or give the mesh axis_types of AxisType.Auto."
             )
         )
+    if state.trace is not eval_trace:  # blocks are equal, so an axis that cannot be cut is left to the partitioner
+        entries = padded(sharding.spec, aval.ndim)
+        counts = [math.prod(mesh.shape[name] for name in entry_names(entry)) for entry in entries]
+        if any(uneven := [type(size) is int and size % count for size, count in zip(aval.shape, counts)]):
+            sharding = sharding.update(spec=[UNCONSTRAINED if flag else x for flag, x in zip(uneven, entries)])
     if aval._sharding is None or not mesh.explicit_axes:
         return sharding
     pairs = zip(aval.sharding.spec, padded(sharding.spec, aval.ndim))

@@ -82,7 +82,7 @@ def _like(name: str, a: Any, value: Any, dtype: DTypeLike, shape: Any, device: A
         result = filled(shape, value, dtype, weak and not typeof(value).shape)
     if hooks.accelerators and device is None:
         result = beside(result, a)
-    if hooks.meshes_exist and device is None and isinstance(a, Array):
+    if hooks.meshes_exist and device is None:
         result = hooks.placed_like(result, a)
     return placed(result, device)
 

@@ -247,3 +247,15 @@ def test_a_frozen_ref_and_a_donated_source():
     assert_close(ref.freeze(r), X)
     with pytest.raises(ValueError, match="frozen"):
         r[0]
+
+
+@pytest.mark.parametrize("stage", [cotan.jit, cotan.vmap, lambda f: f])
+def test_a_write_is_the_swap_primitive(stage):
+    from cotan.extend.core.primitives import swap_p
+
+    cell = cotan.new_ref(np.ones(3, np.float32))
+    assert stage(swap_p.bind)(cell, np.arange(3, dtype=np.float32)).tolist() == [1, 1, 1]
+    assert cell[...].tolist() == [0, 1, 2]
+    assert swap_p in [eqn.primitive for eqn in cotan.make_jaxpr(lambda r: r.set(1.0))(cell).eqns]
+    with pytest.raises(ValueError, match="swap needs a value of the type"):
+        stage(swap_p.bind)(cell, np.ones((3, 2), np.float32))

@@ -1,3 +1,4 @@
+import copy
 import random
 
 import numpy as np
@@ -180,3 +181,63 @@ def test_lowering_for_a_large_abstract_mesh():
     assert "all-reduce f32[16,16] over data (1024 devices): 1024 bytes" in large.as_text()
     assert large.cost_analysis()["bytes sent"] == 2 * 1023
     assert large.compile().memory_analysis().output_size_in_bytes == 1024
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_convolution_along_a_split_axis_exchanges_only_edges(seed):
+    rng = random.Random(seed)
+    size, taps, spread = rng.choice([8, 16]), rng.randint(1, 5), rng.choice([1, 1, 3])
+    stride, spacing = rng.choice([(1, 1), (2, 1), (1, 2), (2, 3)])
+    # Any padding that gives a whole number of outputs for each device.
+    total = (size * spacing // stride - 1) * stride + (taps - 1) * spread - (size - 1) * spacing
+    low = rng.randint(-1, max(total, 0) + 1)
+
+    def loss(x, w):
+        y = lax.conv_general_dilated(x, w, (stride, 1), [(low, total - low), (1, 1)], (spacing, 1), (spread, 1))
+        return jnp.sin(y).mean()
+
+    mesh, spec = rng.choice([(LINE, ["d"]), (GRID, ["b", "a"])])
+    x, w = numbers(2, 3, size, 4, seed=seed), numbers(2, 3, taps, 3)
+    step, split = jax.value_and_grad(loss, (0, 1)), put(x, mesh, None, None, *spec)
+    with jax._core.config.interpret(seed % 6 != 0):
+        check_blocks(jax.jit(step)(split, w), step(x, w))
+    assert {line.split()[0] for line in collectives(step, split, w)} <= {"collective-permute", "all-reduce"}
+
+
+def test_pooling_along_a_split_axis_moves_nothing():
+    pool = lambda x: lax.reduce_window(x, -np.inf, lax.max, (2, 3), (2, 1), ((0, 0), (1, 1)))
+    f, x = lambda x: jax.vjp(pool, x)[1](pool(x)), numbers(16, 5)
+    check_blocks(jax.jit(f)(put(x, LINE, "d")), f(x))
+    assert collectives(f, put(x, LINE, "d")) == []
+
+
+@pytest.mark.parametrize("f", [lambda x: jnp.cumsum(x, 0), jnp.flipud, lambda x: jnp.tile(x, (2, 2))])
+def test_work_along_a_split_axis_leaves_it_split(f):
+    found = f(put(numbers(8, 2), LINE, "d"))
+    check_blocks(found, f(numbers(8, 2)))
+    assert found.sharding.spec == P("d")
+
+
+def test_within_a_program_a_constraint_that_does_not_divide_is_a_wish():
+    constrain = lambda x: lax.with_sharding_constraint(x, NamedSharding(GRID, P("a", "b")))
+    assert jax.jit(constrain)(numbers(1, 4)).sharding.spec == P(None, "b")
+    with pytest.raises(ValueError, match="1 is not evenly divisible by 2"):
+        constrain(numbers(1, 4))
+
+
+def test_eval_shape_shows_out_shardings():
+    f = jax.jit(jnp.sin, out_shardings=NamedSharding(LINE, P("d")))
+    for found in (f.eval_shape(numbers(8)), jax.eval_shape(f, numbers(8)), f.trace(numbers(8)).out_info):
+        assert found.sharding == NamedSharding(LINE, P("d"))
+
+
+@pytest.mark.parametrize("spec", [(), ("a",), ("a", "b")])
+def test_donated_blocks_are_reused_unless_something_else_holds_them(spec):
+    step, start = jax.jit(lambda x, y: x + y, donate_argnums=0), numbers(64, 64)
+    addresses = lambda x: [block.ctypes.data for block in x.blocks().values()]
+    x = step(first := put(start, GRID, *spec), 1.0)
+    before, x = addresses(x), step(x, 1.0)
+    assert first.is_deleted() and addresses(x) == before
+    kept, shard = copy.copy(x), x.addressable_shards[0]
+    check_blocks((step(x, x), kept), ((start + 2) * 2, start + 2))
+    assert_trees_close(shard.data, (start + 2)[shard.index])

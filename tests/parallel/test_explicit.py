@@ -55,7 +55,7 @@ def test_ambiguous_results_are_errors(wrap):
         wrap(lambda x: x.T @ x)(x)
     with pytest.raises(TypeError, match="indexed axis is split"):
         wrap(lambda x: x[jnp.array([0, 3])])(x)
-    with pytest.raises(ValueError, match="Auto axes"):
+    with pytest.raises(AssertionError, match="Auto axes"):
         wrap(lambda x: lax.with_sharding_constraint(x, P("b")))(x)
 
 
@@ -113,3 +113,24 @@ def test_the_bodies_of_vmap_and_scan_see_shardings():
     jax.vmap(lambda row: seen.append(str(typeof(row))) or row)(x)
     lax.map(lambda row: seen.append(str(typeof(row))) or row, x.T)
     assert seen == ["float32[8@b]", "float32[4@a]"]
+
+
+@pytest.mark.parametrize(
+    ("f", "expected"),
+    [
+        (lambda x: jnp.zeros_like(jax.eval_shape(lambda x: x.sum(1), x)), "8@x"),
+        (lambda x: jnp.ones_like(jax.ShapeDtypeStruct((4, 8), "float32", sharding=P(None, "x"))), "4,8@x"),
+        (lambda x: jnp.concatenate([x, x[::-1]]), "16@x,4"),
+        (lambda x: jnp.pad(jnp.tile(x, (1, 2)), ((4, 0), (0, 0))), "12@x,8"),
+        (jax.vmap(lambda row: jnp.ones(2), out_axes=1), "2,8@x"),
+        (lambda x: lax.cond(True, jnp.sin, jnp.cos, x), "8@x,4"),
+        (jax.checkpoint(jnp.sin), "8@x,4"),
+        (lambda x: lax.with_sharding_constraint(x, P("x")), "8@x,4"),
+    ],
+)
+@pytest.mark.parametrize("stage", [jax.jit, lambda f: f])
+def test_results_stay_split_in_type_and_in_fact(f, expected, stage):
+    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+        found = stage(f)(jax.reshard(np.ones((8, 4), np.float32), P("x")))
+    assert str(jax.typeof(found)) == f"float32[{expected}]"
+    assert found.addressable_shards[0].data.size == found.size // 4

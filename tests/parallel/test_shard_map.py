@@ -232,3 +232,43 @@ def test_pmap():
     assert_trees_close(jax.pmap(jnp.sin).lower(x).compile()(x), np.sin(x))
     with pytest.raises(ValueError, match="size 9.* 8 devices"):
         jax.pmap(jnp.sin)(jnp.ones(9))
+
+
+def test_python_can_see_values_in_an_eager_call(capsys):
+    mesh, seen = mesh_of(d=2), []
+
+    @jax.shard_map(mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+    def halved(x):
+        jax.debug.callback(seen.append, x)
+        while lax.psum(x.sum(), "d") > 2:
+            x = x / 2
+        print(x)
+        return x
+
+    assert halved(jnp.array([2.0, 6.0])).tolist() == [0.5, 1.5]
+    assert capsys.readouterr().out == "On the device at {'d': 0}:\n[0.5]\nOn the device at {'d': 1}:\n[1.5]\n"
+    assert halved(jnp.array([1.0, 2.0])).tolist() == [0.5, 1.0] and len(seen) == 4
+    for refused in (jax.jit(halved), jax.shard_map(lambda x: x or x, mesh=mesh, in_specs=P("d"), out_specs=P("d"))):
+        with pytest.raises(jax.errors.TracerBoolConversionError):
+            refused(jnp.ones(2))
+
+
+def test_auto_pcast_can_be_turned_off():
+    def run(f):
+        with jax.auto_pcast(False):
+            return jax.shard_map(f, mesh=mesh_of(d=2), in_specs=(P("d"), P()), out_specs=P("d"))(np.ones(4), np.ones(2))
+
+    assert run(lambda x, w: jax.nn.relu(x) * 2 + lax.pcast(w, "d", to="varying")).tolist() == [3] * 4
+    for f in (jnp.add, lambda x, w: jnp.concatenate([x, w]), lambda x, w: lax.psum(w, "d")):
+        with pytest.raises(ValueError, match="requires varying manual axes to match"):
+            run(f)
+
+
+def test_the_older_interface_and_numpy_constants():
+    from cotan.experimental.shard_map import shard_map
+
+    def f(x):
+        assert lax.psum(np.arange(2), "d").tolist() == [0, 2]
+        return x
+
+    assert shard_map(f, mesh_of(d=2), P("d"), P(), check_rep=False)(np.arange(2)).tolist() == [0]

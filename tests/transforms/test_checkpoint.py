@@ -138,3 +138,19 @@ def test_the_compiler_keeps_the_recomputation_and_so_needs_less_memory():
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert scratch_bytes(cotan.checkpoint) < scratch_bytes(lambda f: f) / 2
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_a_primitive_can_decide_what_is_stored(recomputed, monkeypatch):
+    from cotan.interpreters.partial_eval import partial_eval_jaxpr_custom_rules
+
+    def rule(saveable, unknown, available, eqn):
+        assert (unknown, available, bool(saveable(eqn.primitive))) == ([False], [True], recomputed)
+        return eqn, eqn if recomputed else None, [False], [recomputed], []
+
+    monkeypatch.setitem(partial_eval_jaxpr_custom_rules, lax.exp_p, rule)
+    # Each rule does the opposite of what the policy says.
+    policy = (lambda primitive, *_, **__: primitive is lax.exp_p) if recomputed else None
+    f, x = cotan.checkpoint(lambda x: cotan.jit(lambda y: jnp.exp(y))(x).sum(), policy=policy), jnp.arange(3.0)
+    assert str(cotan.make_jaxpr(cotan.grad(f))(x)).count(" exp ") == 1 + recomputed
+    assert_allclose(cotan.grad(f)(x), np.exp(x), rtol=1e-6)
