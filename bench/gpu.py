@@ -50,9 +50,9 @@ def copy_bandwidth(jax):
 
 def cublas_seconds(a, b):
     """The time of `cublasGemmEx` on two square matrices, with none of Cotan's choices."""
-    from cotan._backends.cuda.card import Event
-    from cotan._backends.cuda.driver import check, cu
-    from cotan._backends.cuda.libraries import binding, cublas
+    from cotan._backends.cuda.runtime.card import Event
+    from cotan._backends.cuda.runtime.driver import check, cu
+    from cotan._backends.cuda.runtime.libraries import binding, cublas
 
     library, card, n = binding.Library("cublas", GEMM), a.buffer().card, len(a)
     kind, one, zero = binding.DATA_TYPES[a.dtype.name][1], ctypes.c_float(1), ctypes.c_float(0)

@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cotan._backends.cpu.incremental import digest
@@ -36,18 +36,12 @@ def _loop_nests(item: Any) -> Iterator[Kernel]:
             yield from _loop_nests(part)
 
 
-def _memories(step: Any) -> Sequence[plan.Memory]:
-    if isinstance(step, plan.Matmul):
-        return step.out.memory, step.left.memory, step.right.memory
-    return step.inputs + step.outputs if isinstance(step, plan.Callback) else step.buffers
-
-
 def _sides(step: Any) -> tuple[list[Any], list[Any]]:
     """The layouts that a library or a callback reads, and those that it writes."""
     if isinstance(step, plan.Matmul):
         return [step.left[1:], step.right[1:]], [step.out[1:]]
     written = step.outputs if isinstance(step, plan.Callback) else [step.buffers[n] for n in step.written]
-    return [x.nbytes for x in _memories(step) if x not in written], [x.nbytes for x in written]
+    return [x.nbytes for x in plan.memories_of(step) if x not in written], [x.nbytes for x in written]
 
 
 class CudaJob:
@@ -68,7 +62,7 @@ class CudaJob:
         return result
 
     def prepare(self) -> plan.DevicePlan:
-        return self._timed("plan", lambda: self.lowering._without_code)
+        return self._timed("plan", lambda: self.lowering.without_code)
 
     def emit(self) -> str:
         return self._timed("llvm", lambda: self.lowering.text("ptx"))
@@ -80,7 +74,7 @@ class CudaJob:
 
     def load(self, program: Program) -> Callable[..., tuple[Any, ...]]:
         device = devices("cuda")[0]
-        from cotan._backends.cuda.executable import Executable  # it needs NVIDIA's bindings
+        from cotan._backends.cuda.runtime.executable import Executable  # it needs NVIDIA's bindings
 
         code = Executable(device.client.card(device), self.lowering)
 
@@ -102,11 +96,11 @@ class CudaJob:
         ]
 
     def buffer_plan(self) -> BufferPlan:
-        memories = dict.fromkeys(memory for _, step in self._launches() for memory in _memories(step))
+        memories = dict.fromkeys(memory for _, step in self._launches() for memory in plan.memories_of(step))
         return BufferPlan(tuple(BufferSlot(*memory) for memory in memories), self.prepare().arena)
 
     def _summary(self, item: int, step: Any) -> PreparedKernel:
-        programs, count = self.lowering._programs, len(_memories(step))
+        programs, count = self.lowering.programs, len(plan.memories_of(step))
         text = "\n".join(step_lines([step], programs))
         if isinstance(step, plan.Launch):
             names = [op.attr if op.name == "routine" else op.name for x in self._nests(step) for op in x.ops]
@@ -123,7 +117,7 @@ class CudaJob:
         return PreparedKernel(item, name, count, body, 0, *shape, (name,), text)
 
     def _nests(self, step: plan.Launch) -> list[Kernel]:
-        return list(_loop_nests(self.lowering._programs[step.kernel]))
+        return list(_loop_nests(self.lowering.programs[step.kernel]))
 
     def prepared_kernels(self) -> list[PreparedKernel]:
         return [self._summary(item, step) for item, step in self._launches()]
@@ -169,4 +163,4 @@ class CudaJob:
         self.lowering.jaxpr, self.lowering.constants, self.lowering.callbacks = own.jaxpr, own.constants, own.callbacks
 
     def kernel_counts(self) -> tuple[int, int]:
-        return len(self.lowering._programs), 0
+        return len(self.lowering.programs), 0

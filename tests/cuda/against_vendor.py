@@ -22,7 +22,7 @@ import nvidia
 
 import cotan as jax
 from cotan._backends.cuda import plan
-from cotan._backends.cuda.libraries import binding, cublas, cudnn, cufft, cusolver, nccl
+from cotan._backends.cuda.runtime.libraries import binding, cublas, cudnn, cufft, cusolver, nccl
 from cotan.lax._attention import fused_attention
 
 sys.path.append(str(Path(__file__).parents[2] / "bench"))
@@ -156,8 +156,8 @@ def check_graphs():
         mock.patch.object(cudnn, "frontend", lambda: SimpleNamespace(**vars(real) | {"pygraph": Graph})),
         jax.enable_x64(),
     ):
-        from cotan._backends.cuda import libraries
         from cotan._backends.cuda.lowering import Lowering
+        from cotan._backends.cuda.runtime import libraries
 
         for function, args in programs:
             jaxpr = jax.make_jaxpr(lambda *x, f=function: (out := jax.vjp(f, *x))[1](out[0]))(*args)

@@ -256,7 +256,7 @@ def test_loops_and_branches(gpu, monkeypatch):
     assert_array_equal(jax.jit(lambda x: lax.while_loop(lambda x: x.sum() < 999, lambda x: 2 * x, x))(X), 32 * X)
     choose = jax.jit(lambda n, x: lax.switch(n, [jnp.sort, jnp.negative, lambda x: x - x.mean(0)], x))
     assert_allclose([choose(n, X) for n in (0, 1, 5)], [X, -X, X - X.mean(0)], atol=1e-6)
-    monkeypatch.setattr("cotan._backends.cuda.executable._UNROLLED", 4)
+    monkeypatch.setattr("cotan._backends.cuda.runtime.executable._UNROLLED", 4)
     assert_array_equal(jax.jit(lambda x: lax.fori_loop(0, 9, lambda n, x: x[::-1] + n, x))(X), X[::-1] + 36)
 
 
@@ -420,7 +420,7 @@ def test_dlpack_shares_memory_and_keeps_it_alive(gpu, dtype):
 
 @pytest.mark.parametrize("donate", [(), (0,)])
 def test_memory_that_was_lent_is_not_reused_before_the_borrower_has_read_it(gpu, donate):
-    from cotan._backends.cuda.driver import check, cu
+    from cotan._backends.cuda.runtime.driver import check, cu
 
     x, seen, card = jnp.asarray(X) + 0, np.zeros_like(X), gpu.client.card(gpu)
     with card.current:
@@ -444,7 +444,7 @@ class Foreign:
         self.__dlpack_device__ = x.__dlpack_device__
 
     def __dlpack__(self, stream):
-        from cotan._backends.cuda.dlpack import _tensor_in
+        from cotan._backends.cuda.runtime.dlpack import _tensor_in
 
         capsule = self.select(np.asarray(self)).__dlpack__()
         _tensor_in(capsule).device_type = 2
@@ -479,7 +479,7 @@ def _read_after_free(card):
 
 
 def _wait_during_capture(card):
-    from cotan._backends.cuda.driver import check, cu
+    from cotan._backends.cuda.runtime.driver import check, cu
 
     cu.cuStreamBeginCapture(card.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     check(cu.cuStreamSynchronize(card.stream))

@@ -22,8 +22,8 @@ only_simulated = pytest.mark.skipif(IS_REAL, reason="it needs the simulator, or 
 def computer(**hardware):
     """A simulated machine that Cotan has not yet looked at. Any misuse of its driver or libraries fails the test."""
     pytest.importorskip("cuda.bindings")
-    from cotan._backends.cuda.libraries import binding
-    from cotan._backends.cuda.libraries import cudnn as our_cudnn
+    from cotan._backends.cuda.runtime.libraries import binding
+    from cotan._backends.cuda.runtime.libraries import cudnn as our_cudnn
     from simulated_gpu import cudnn, driver, libraries
 
     with (

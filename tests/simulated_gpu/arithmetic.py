@@ -98,8 +98,11 @@ def _conversion(target, source, options):
     low, high = np.iinfo(target).min, np.iinfo(target).max
 
     def saturate(x):
-        x = np.nan_to_num(rounding(x.astype("f8")))
-        return np.where(x >= float(high), target.type(high), np.maximum(x, low).astype(target))
+        whole = np.nan_to_num(rounding(x.astype("f8")))
+        result = np.where(whole >= float(high), target.type(high), np.maximum(whole, low).astype(target))
+        # NaN gives 0 only if neither type has 64 bits, and otherwise the top bit alone.
+        top = target.type(low or high // 2 + 1)
+        return np.where(np.isnan(x), top, result) if 8 in (source.itemsize, target.itemsize) else result
 
     return saturate
 

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import scipy.linalg
 
-from cotan._backends.cuda.libraries import binding, cublas, cufft, cusolver, nccl
+from cotan._backends.cuda.runtime.libraries import binding, cublas, cufft, cusolver, nccl
 from cotan.lax._opaque import Foreign
 from simulated_gpu import driver
 from simulated_gpu.driver import current, destroy, get, new, store, stream_of, view

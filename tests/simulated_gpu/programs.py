@@ -30,7 +30,7 @@ def agree(ours, theirs, tolerance):
 
 def _on_hardware(lowering, args):
     """The very plan that the simulator would run."""
-    from cotan._backends.cuda.executable import Executable
+    from cotan._backends.cuda.runtime.executable import Executable
 
     with simulated_gpu.gpus() as [gpu]:
         card = gpu.client.card(gpu)

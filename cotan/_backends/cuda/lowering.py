@@ -41,15 +41,16 @@ class Lowering:
         self.constants = [node.attr for node in self.nodes if node.op == "data"]
         self.callbacks = [node.attr for node in self.nodes if node.op == "host"]
         self._module = Module(any_size)
-        self._programs: dict[str, BlockProgram] = {}
+        self.programs: dict[str, BlockProgram] = {}  # by the name of the kernel
 
     def _launch(self, program: BlockProgram, buffers: tuple[Memory, ...]) -> Launch:
         launch = self._module.launch(program, buffers)
-        self._programs[launch.kernel] = program
+        self.programs[launch.kernel] = program
         return launch
 
     @functools.cached_property
-    def _without_code(self) -> DevicePlan:
+    def without_code(self) -> DevicePlan:
+        """The plan, but for its PTX."""
         launches = Launches(self.nodes, self.graph, self.donated, self._module.any_size)
         reused = tuple(buffer.offset if buffer.place == "input" else None for buffer in launches.outputs)
         with set_current_trace(eval_trace):
@@ -59,9 +60,9 @@ class Lowering:
         """The "program", "kernels", "llvm" or "ptx"."""
         if stage == "program":
             return listing.graph_text(self.nodes, self.graph)
-        plan = self._without_code
+        plan = self.without_code
         if stage == "kernels":
-            return "\n".join([*step_lines(plan.steps, self._programs), f"arena {plan.arena} bytes"])
+            return "\n".join([*step_lines(plan.steps, self.programs), f"arena {plan.arena} bytes"])
         text = self._module.text()
         return text if stage == "llvm" or not text else ptx.compile_text(text, self.gpu)
 
@@ -69,4 +70,4 @@ class Lowering:
         for stage in "program", "kernels", "llvm", "ptx":
             if settings.cotan_debug == "1" or stage in settings.cotan_debug:
                 listing.report(stage, self.text(stage))
-        return self._without_code._replace(ptx=self.text("ptx"))
+        return self.without_code._replace(ptx=self.text("ptx"))

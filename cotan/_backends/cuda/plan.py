@@ -129,3 +129,14 @@ def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
         yield step
         for block in (step.body,) if isinstance(step, Loop) else step.branches if isinstance(step, Branch) else ():
             yield from all_steps(block)
+
+
+def memories_of(step: Step) -> Sequence[Memory]:
+    """What a step itself reads or writes, apart from any steps inside it."""
+    if isinstance(step, Matmul):
+        return step.out.memory, step.left.memory, step.right.memory
+    if isinstance(step, Callback):
+        return step.inputs + step.outputs
+    if isinstance(step, Loop):
+        return () if step.test is None else (step.test,)
+    return (step.index,) if isinstance(step, Branch) else step.buffers

@@ -11,6 +11,6 @@ def start(name: str) -> Platform:
             "Unknown backend gpu: the packages for NVIDIA GPUs are not installed. Run `pip install 'cotan[cuda]'`, "
             "or set JAX_PLATFORMS=cpu to run on the CPU."
         )
-    from cotan._backends.cuda.platform import Cuda
+    from cotan._backends.cuda.runtime.platform import Cuda
 
     return Cuda()

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from cotan._backends.cuda import plan
-from cotan._backends.cuda.card import Card
-from cotan._backends.cuda.libraries import cublas, cudnn, cufft, cusolver, nccl
-from cotan._backends.cuda.libraries.binding import Call
+from cotan._backends.cuda.runtime.card import Card
+from cotan._backends.cuda.runtime.libraries import cublas, cudnn, cufft, cusolver, nccl
+from cotan._backends.cuda.runtime.libraries.binding import Call
 
 _ROUTINES: dict[str, Callable[..., Call]] = {
     "convolution": cudnn.prepare_convolution,

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from cotan._backends.cuda.driver import Status, check, cu
 from cotan._backends.cuda.plan import ALIGNMENT
+from cotan._backends.cuda.runtime.driver import Status, check, cu
 from cotan._core.errors import JaxRuntimeError
 from cotan._core.source import with_user_line
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from cotan import lax
 from cotan._backends.cuda import plan
-from cotan._backends.cuda.card import Card, Owned
 from cotan._backends.cuda.expansions import unfilled
-from cotan._backends.cuda.libraries.binding import Call, Library, routine
+from cotan._backends.cuda.runtime.card import Card, Owned
+from cotan._backends.cuda.runtime.libraries.binding import Call, Library, routine
 from cotan._core.array import scalar_like, typeof
 from cotan._core.typing import Shape
 from cotan.interpreters.batching import moveaxis

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from cotan._backends.cuda.card import Card, Owned
-from cotan._backends.cuda.driver import DriverError, check, cu
 from cotan._backends.cuda.plan import Launch
+from cotan._backends.cuda.runtime.card import Card, Owned
+from cotan._backends.cuda.runtime.driver import DriverError, check, cu
 
 
 class Kernel:

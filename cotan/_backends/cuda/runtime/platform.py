@@ -9,12 +9,13 @@ import numpy as np
 
 from cotan import lax
 from cotan._backends import platforms, routing
-from cotan._backends.cuda import dlpack, driver, libraries, plan
-from cotan._backends.cuda.card import Buffer, Card
-from cotan._backends.cuda.driver import check, cu
-from cotan._backends.cuda.executable import Call, Executable
-from cotan._backends.cuda.libraries import nccl
+from cotan._backends.cuda import plan
 from cotan._backends.cuda.lowering import Lowering
+from cotan._backends.cuda.runtime import dlpack, driver, libraries
+from cotan._backends.cuda.runtime.card import Buffer, Card
+from cotan._backends.cuda.runtime.driver import check, cu
+from cotan._backends.cuda.runtime.executable import Call, Executable
+from cotan._backends.cuda.runtime.libraries import nccl
 from cotan._core import config, dtypes
 from cotan._core.avals import ShapedArray
 from cotan._core.devices import Device

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from cuda import pathfinder
 
 from cotan._backends.cuda import plan
-from cotan._backends.cuda.card import Card
 from cotan._backends.cuda.expansions import unfilled
+from cotan._backends.cuda.runtime.card import Card
 from cotan._core.errors import JaxRuntimeError
 from cotan._core.source import with_user_line
 from cotan.lax._opaque import foreign_call_p

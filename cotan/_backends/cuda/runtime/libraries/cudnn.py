@@ -9,9 +9,9 @@ import numpy as np
 
 from cotan import lax
 from cotan._backends.cuda import plan
-from cotan._backends.cuda.card import Card
-from cotan._backends.cuda.libraries import binding
-from cotan._backends.cuda.libraries.binding import Call, handle_for, routine
+from cotan._backends.cuda.runtime.card import Card
+from cotan._backends.cuda.runtime.libraries import binding
+from cotan._backends.cuda.runtime.libraries.binding import Call, handle_for, routine
 from cotan._core.array import typeof
 from cotan._core.typing import Shape
 from cotan.lax._convolution import conv_general_dilated_p

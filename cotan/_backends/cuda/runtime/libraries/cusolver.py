@@ -14,8 +14,8 @@ import numpy as np
 
 from cotan import lax
 from cotan._backends.cuda import plan
-from cotan._backends.cuda.card import Card
-from cotan._backends.cuda.libraries.binding import DATA_TYPES, Call, Library, created, handle_for
+from cotan._backends.cuda.runtime.card import Card
+from cotan._backends.cuda.runtime.libraries.binding import DATA_TYPES, Call, Library, created, handle_for
 from cotan._core import dtypes
 from cotan._core.source import with_user_line
 from cotan.interpreters import mlir

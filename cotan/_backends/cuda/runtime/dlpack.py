@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cotan._backends.cuda.card import Buffer, Card, Event, Owned
-from cotan._backends.cuda.driver import check, cu
+from cotan._backends.cuda.runtime.card import Buffer, Card, Event, Owned
+from cotan._backends.cuda.runtime.driver import check, cu
 from cotan._core import dtypes
 from cotan._core.avals import ShapedArray
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from cotan._backends.cuda import plan
-from cotan._backends.cuda.card import Card, Owned
-from cotan._backends.cuda.libraries.binding import DATA_TYPES, Call, Library, created, handle_for
+from cotan._backends.cuda.runtime.card import Card, Owned
+from cotan._backends.cuda.runtime.libraries.binding import DATA_TYPES, Call, Library, created, handle_for
 from cotan._core.errors import JaxRuntimeError
 
 library = Library(

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cotan._backends.cuda import libraries, plan
-from cotan._backends.cuda.card import Buffer, Card, Event, Owned
-from cotan._backends.cuda.driver import check, cu
-from cotan._backends.cuda.graphs import Kernel, Routine, Stretch
+from cotan._backends.cuda import plan
 from cotan._backends.cuda.lowering import Lowering
+from cotan._backends.cuda.runtime import libraries
+from cotan._backends.cuda.runtime.card import Buffer, Card, Event, Owned
+from cotan._backends.cuda.runtime.driver import check, cu
+from cotan._backends.cuda.runtime.graphs import Kernel, Routine, Stretch
 from cotan._core.devices import host
 from cotan._core.errors import JaxRuntimeError
 
@@ -27,16 +28,8 @@ class Call(NamedTuple):
     outputs: list[Buffer]
 
 
-def _memories(step: plan.Step) -> Sequence[plan.Memory]:
-    if isinstance(step, plan.Matmul):
-        return step.out.memory, step.left.memory, step.right.memory, _WORKSPACE
-    if isinstance(step, plan.LibraryCall):
-        return (*step.buffers, _WORKSPACE)
-    if isinstance(step, plan.Callback):
-        return step.inputs + step.outputs
-    if isinstance(step, plan.Loop):
-        return () if step.test is None else (step.test,)
-    return (step.index,) if isinstance(step, plan.Branch) else step.buffers
+def _memories(step: plan.Step) -> list[plan.Memory]:
+    return [*plan.memories_of(step), *[_WORKSPACE] * isinstance(step, (plan.Matmul, plan.LibraryCall))]
 
 
 def _run_all(actions: Sequence[Action]) -> None:

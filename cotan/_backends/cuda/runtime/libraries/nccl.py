@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from cotan import lax
-from cotan._backends.cuda.card import Card
-from cotan._backends.cuda.driver import check, cu
-from cotan._backends.cuda.libraries.binding import Call, Library, routine
+from cotan._backends.cuda.runtime.card import Card
+from cotan._backends.cuda.runtime.driver import check, cu
+from cotan._backends.cuda.runtime.libraries.binding import Call, Library, routine
 from cotan._core.array import typeof
 
 library = Library(
