@@ -7,7 +7,7 @@ from typing import Any
 
 from cotan._transforms.vmap import vmap as vmap_function
 from cotan.program._errors import ErrorKind, ProgramError
-from cotan.program._program import Program
+from cotan.program._program import Program, check_program
 from cotan.program._transforming import Hooks, Port, hooked, outputs_of, parameters_of, staged
 from cotan.program._types import Dim, Spec, any_dim
 
@@ -55,6 +55,7 @@ def vmap(
     `in_axes` has the axis's position in each parameter, or None for one that all examples share. It may also be one
     entry for all, or a mapping from the names of the parameters that are batched. Every output gets the axis.
     """
+    check_program(program)
     dim = Dim("batch" if axis_name is None else axis_name, axis_size)
     dim = any_dim(_free_name(program), dim.extent) if axis_name is None else dim
     axes = _per_parameter(program, in_axes)

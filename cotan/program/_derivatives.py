@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from cotan._core.lists import merge, select, split_list
+from cotan._core.source import with_user_line
 from cotan.interpreters import ad
 from cotan.interpreters import partial_eval as pe
 from cotan.program._builder import Builder, define
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._operations import Kind
 from cotan.program._primitives import label_p
-from cotan.program._program import Program
+from cotan.program._program import Program, check_program
 from cotan.program._rules import Rules, with_rules, without_rules
 from cotan.program._transforming import Hooks, Port, hooked, outputs_of, parameters_of, staged
 from cotan.program._types import Spec
@@ -51,6 +52,7 @@ class Pullback:
 
 
 def _positions(program: Program, wrt: Which) -> tuple[int, ...]:
+    check_program(program)
     floats = [position for position, spec in enumerate(program.input_specs) if spec.aval.kind == "f"]
     listed: Any = floats if wrt is None else wrt if isinstance(wrt, (list, tuple, range)) else [wrt]
     positions = tuple(map(program.parameter_index, listed))
@@ -134,10 +136,13 @@ def pullback(
 
     `vjp_rules` has a `rule(ctx, cotangent)` for operations on tangents, which returns a cotangent for each operand.
     """
+    if not isinstance(lin, Linearization):
+        raise TypeError(with_user_line(f"pullback takes the result of `linearize`, not a {type(lin).__name__}."))
     return _backward(lin, with_rules(lin.program, None, vjp_rules), bool(keep_primal_outputs), hooks)
 
 
 def _only_output(program: Program) -> Spec:
+    check_program(program)
     specs = program.output_specs
     if len(specs) != 1:
         kind = ErrorKind.InvalidOperation

@@ -6,9 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from cotan import lax
+from cotan._core.source import with_user_line
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._operations import Kind, Operation
-from cotan.program._program import Program, precision_of
+from cotan.program._program import Program, check_program, precision_of
 
 Handler = Callable[..., Any]
 Layer = Handler | Mapping[Any, Handler]
@@ -105,6 +106,7 @@ class Stack:
     """Layers on top of some semantics."""
 
     def __init__(self, program: Program, layers: Sequence[Layer], base: Any) -> None:
+        check_program(program)
         self.program, self.layers, self.base = program, layers, base
 
     def context(self, op: Operation, args: list[Any], rest: Callable[[list[Any]], Any]) -> Context:
@@ -142,5 +144,9 @@ def interpret(program: Program, semantics: Semantics | Sequence[Any]) -> Any:
     In a list, layers come before the semantics. A layer is a function of a `Context`, or a mapping from names and kinds
     to such functions. It defers to the next by calling `ctx.default()` or by returning None.
     """
-    *layers, base = semantics if isinstance(semantics, Sequence) else [semantics]
+    stack: Sequence[Any] = semantics if isinstance(semantics, Sequence) and semantics else [semantics]
+    *layers, base = stack
+    if not (hasattr(base, "bind") and hasattr(base, "finish")):
+        message = f"Semantics need `bind(op, args)` and `finish(outputs)`, which {base!r:.100} lacks."
+        raise TypeError(with_user_line(f"{message} End a list of layers with some, such as Evaluate(*inputs)."))
     return base.finish(Stack(program, as_layers(layers), base.bind).outputs())

@@ -11,6 +11,7 @@ import numpy as np
 from cotan._core import config
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, jaxprs_in_params
 from cotan._core.sizes import is_symbolic
+from cotan._core.source import with_user_line
 from cotan.lax._call import jit_p
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._operations import Kind, Operation
@@ -162,3 +163,9 @@ class Program:
     def __repr__(self) -> str:
         results = ", ".join(f"%{id}" for id in self.outputs)
         return "\n  ".join([f"program {self.name!r}", *map(repr, self.operations), f"return {results}"])
+
+
+def check_program(x: Any) -> None:
+    if not isinstance(x, Program):
+        way_out = "`from_function` makes one from a function, and `loads` from bytes."
+        raise TypeError(with_user_line(f"Expected a Program, but got {x!r:.100}. {way_out}"))

@@ -12,7 +12,7 @@ from cotan.program._builder import Builder, conformed
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._interpret import Context, Layer, Stack, as_layers
 from cotan.program._operations import Kind, Operation
-from cotan.program._program import Program
+from cotan.program._program import Program, check_program
 from cotan.program._tracing import body_program, body_scope
 from cotan.program._types import Spec
 from cotan.program._value import Value
@@ -126,6 +126,7 @@ def rewrite_steps(program: Program, rules: Any) -> Program:
 
 def pick(program: Program, *outputs: int | str) -> Program:
     """The program with only these outputs, given by position or name, and only the operations that they need."""
+    check_program(program)
     chosen = [program.outputs[program.output_index(which)] for which in outputs]
     needed = set(chosen)
     for op in reversed(program.operations):

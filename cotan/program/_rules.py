@@ -1,10 +1,11 @@
 """A caller's derivative rules. While a program is differentiated, each operation that has one is wrapped in `ruled`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from cotan._core.array import typeof
 from cotan._core.lists import merge, select
+from cotan._core.source import with_user_line
 from cotan.interpreters import ad
 from cotan.lax._builtin import Builtin, aval_of
 from cotan.lax._custom_call import ReverseRule
@@ -39,6 +40,12 @@ class RuleContext(Context):
     def primal(self) -> Any:
         """The operation's own result."""
         return self.builder._unpacked(self.builder.copy(self.op, self.primals))
+
+    def default(self, *args: Any) -> NoReturn:
+        message = (
+            f"A derivative rule has no layer below it. A forward rule for {self.op.name} defers by returning None."
+        )
+        raise ProgramError(ErrorKind.InvalidOperation, message)
 
     def is_zero(self, position: int) -> bool:
         return self.zero_tangents[position]
@@ -130,6 +137,9 @@ def _counted(answer: Any, count: int, op: Operation) -> list[Any]:
 
 def with_rules(program: Program, jvp_rules: Rules, vjp_rules: Rules, only: Any = None) -> Program:
     """The program with its rules attached to its operations, or `only` to those of one kind."""
+    for rules in jvp_rules, vjp_rules:
+        if not (rules is None or isinstance(rules, Mapping) or callable(rules)):
+            raise TypeError(with_user_line(f"Rules map names and kinds to functions, but got {rules!r:.200}."))
 
     def attach(ctx: Context) -> Any:
         op = ctx.op

@@ -18,14 +18,13 @@ from cotan._core.sizes import is_symbolic
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, eval_trace, set_current_trace
 from cotan.program._errors import ErrorKind, ProgramError
-from cotan.program._program import Program, precision_of
+from cotan.program._program import Program, check_program, precision_of
 from cotan.program._types import Spec, largest_byte
 
 
 @contextlib.contextmanager
 def compiling(program: Program) -> Iterator[None]:
-    if not isinstance(program, Program):
-        raise TypeError(with_user_line(f"Expected a Program, but got {program!r:.100}. See `from_function`."))
+    check_program(program)
     with precision_of(program), set_current_trace(eval_trace), host, dispatch.without_collection():
         try:
             with config.debug_nans(False), config.debug_infs(False):

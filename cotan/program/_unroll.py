@@ -10,7 +10,7 @@ from cotan.lax._creation import zeros
 from cotan.program._builder import conformed
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._interpret import Context
-from cotan.program._program import Program
+from cotan.program._program import Program, check_program
 from cotan.program._rewriting import rewrite
 from cotan.program._tracing import body_program
 
@@ -46,6 +46,7 @@ def _steps(ctx: Context) -> list[Any]:
 
 def unroll(program: Program) -> Program:
     """The program with each scan, nested ones too, replaced by a copy of its body for each step."""
+    check_program(program)
     if (size := _unrolled_size(program.jaxpr.jaxpr)) > _MOST_OPERATIONS:
         message = f"Unrolled, {program.name} would have {size} operations, but the limit is {_MOST_OPERATIONS}."
         raise ProgramError(ErrorKind.SizeOverflow, f"{message} Keep the scan: it compiles to a native loop.")

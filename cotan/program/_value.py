@@ -109,7 +109,18 @@ class Value:
     le = __le__ = _binary(lax.le_p)
     gt = __gt__ = _binary(lax.gt_p)
     ge = __ge__ = _binary(lax.ge_p)
-    __and__, __or__, __invert__ = _binary(lax.and_p), _binary(lax.or_p), _unary(lax.not_p)
+    __and__, __rand__ = _binary(lax.and_p), _binary(lax.and_p, True)
+    __or__, __ror__ = _binary(lax.or_p), _binary(lax.or_p, True)
+    __invert__ = _unary(lax.not_p)
+
+    # Python's own `==` would give a bool, which `x * (x == 2)` would take for a number.
+    def __eq__(self, other: object) -> Any:
+        return False if other is None else self.eq(other)
+
+    def __ne__(self, other: object) -> Any:
+        return True if other is None else self.ne(other)
+
+    __hash__ = object.__hash__
 
     sum = _reduction(lax.reduce_sum_p, out_sharding=None)
     max, min = _reduction(lax.reduce_max_p), _reduction(lax.reduce_min_p)

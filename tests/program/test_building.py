@@ -33,6 +33,8 @@ def scattered():
 @pytest.mark.parametrize(
     ("expression", "names", "expected"),
     [
+        ("(x == x.max()).select(0, x)", "ab", np.where(X == X.max(), 0, X)),
+        ("(True & (x.min() != x)).select(x, 0)", "ab", np.where(X == X.min(), 0, X)),
         ("x + y", "abc", X[:, :, None] + Y.T),
         ("y - x", "cba", Y[:, :, None] - X.T),
         ("z / x", "bac", Z / X.T[:, :, None]),

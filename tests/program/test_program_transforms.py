@@ -307,3 +307,23 @@ def test_unroll_nested_scans(length):
 def test_unroll_refuses_a_huge_result():
     program = define("long", [VECTOR], lambda b, args: b.scan(10**12, args, lambda _, c: c))
     assert kind_of(program.unroll) == "SizeOverflow"
+
+
+SINE = cp.from_function(jnp.sin, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("expression", "message"),
+    [
+        *[(f"{name}(jnp.sin)", "Expected a Program") for name in ("grad", "jvp", "linearize", "unroll", "pick")],
+        ("vmap(jnp.sin, 2)", "Expected a Program"),
+        ("rewrite(dumps(p), {})", "Expected a Program"),
+        ("pullback(p)", "result of `linearize`"),
+        ("interpret(p, [{}])", "End a list of layers"),
+        ("grad(p, jvp_rules=[{}])", "Rules map names"),
+        ("grad(p, vjp_rules={'sin': lambda ctx, ct: ctx.default()})", "no layer below"),
+    ],
+)
+def test_a_wrong_argument_is_explained(expression, message):
+    with pytest.raises(TypeError, match=message):
+        eval(expression, {name: getattr(cp, name) for name in cp.__all__} | {"jnp": jnp, "p": SINE})
