@@ -7,7 +7,6 @@ from cotan import lax
 from cotan._core import dtypes, hooks
 from cotan._core.array import Array, ArrayImpl, aval_handlers, to_array, typeof
 from cotan._core.avals import ShapedArray
-from cotan._core.device_array import DeviceArray
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer
 from cotan._core.typing import ArrayLike

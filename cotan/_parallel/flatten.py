@@ -1,7 +1,7 @@
 """The first pass: a copy of a program without calls, in which no variable is shared between two uses of a body."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
@@ -13,24 +13,12 @@ from cotan.interpreters import mlir
 # The primitives that keep their bodies, and the parameters that hold those.
 BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",), "shard_map": ("jaxpr",)}
 # Primitives without a relation whose expansions split well.
-_EXPANDED = {"random_bits", "random_split", "name", "stage", "tile", "copy", "device_put"}
+_EXPANDED = {"random_bits", "random_split", "name", "stage", "copy", "device_put"}
 
 
 def plain(aval: Any) -> Any:
     """A type without its sharding and varying axes."""
     return aval.update(sharding=None, vma=frozenset()) if aval._sharding is not None or aval.vma else aval
-
-
-def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """The equations of a jaxpr and of those inside it. A jaxpr that is used twice is visited once."""
-    seen, pending = {jaxpr}, [jaxpr]
-    while pending:
-        for eqn in pending.pop().eqns:
-            yield eqn
-            for inner in jaxprs_in_params(eqn.params):
-                if inner not in seen:
-                    seen.add(inner)
-                    pending.append(inner)
 
 
 def _contents(eqn: JaxprEqn) -> ClosedJaxpr | None:

@@ -16,7 +16,7 @@ from cotan._core.avals import ShapedArray
 from cotan._core.config import settings
 from cotan._core.device_array import DeviceArray
 from cotan._core.devices import host, job
-from cotan._core.jaxpr import ClosedJaxpr
+from cotan._core.jaxpr import ClosedJaxpr, all_equations
 from cotan._core.mesh import with_devices
 from cotan._core.sharding import UNCONSTRAINED, NamedSharding, checked_axes
 from cotan._core.source import with_user_line
@@ -24,7 +24,7 @@ from cotan._core.staging import trace_closed
 from cotan._core.trace import eval_trace, set_current_trace
 from cotan._parallel.arrays import ShardedArray, distribute
 from cotan._parallel.exchange import COMMUNICATES, Collective, Member, combine_reductions, exchanges
-from cotan._parallel.flatten import all_equations, flatten, plain
+from cotan._parallel.flatten import flatten, plain
 from cotan._parallel.grid import Grid, Layout, fits_with, incompatible, used_axes
 from cotan._parallel.partitioner import Block, Partitioner
 from cotan._parallel.propagation import Propagation

@@ -9,7 +9,6 @@ import numpy as np
 
 from cotan._core.array import typeof
 from cotan._core.avals import ShapeDtypeStruct
-from cotan._core.sharding import NamedSharding, typed
 from cotan._core.source import with_user_line
 from cotan._core.staging import function_name
 from cotan._core.tree import PyTreeDef, keystr, tree_flatten, tree_flatten_with_path
