@@ -31,7 +31,7 @@ def test_every_primitive_and_dtype_is_generated_or_has_a_reason_not_to_be(python
     one_step = lambda name, seed, **options: Case((((4, 6), "float32"),), ((name, seed),), 300, 1, **options)
     met = set().union(*(coverage.reached(one_step(name, 0)) for name in cases.PROBES))
     for name in set(cases.STEPS) - set(cases.PROBES):
-        for seed in range(20):
+        for seed in range(80 if name == "named_axis" else 20):
             met |= coverage.reached(one_step(name, seed, base=Settings(mesh={"d": 2})))
     met |= set().union(*(coverage.reached(one_step("any: lax.ne(x, y)", seed)) for seed in range(300)))
     for case in (

@@ -1,7 +1,6 @@
 """Running one program under some settings, and comparing what it gives with the oracles."""
 
 import contextlib
-import functools
 import warnings
 from typing import NamedTuple
 from unittest import mock
@@ -99,9 +98,10 @@ def _compare_all(found, expected, oracle):
 
 
 def _traced(function, args):
-    jaxpr, types = cotan.make_jaxpr(function, return_shape=True)(*args)
-    jaxpr = pe.dce_closed_jaxpr(jaxpr, [True] * len(jaxpr.outvars), True)[0]
-    return jaxpr, lambda *args: cotan.tree.unflatten(cotan.tree.structure(types), jaxpr(*args))
+    """The live part of what a jitted function records, and a function that runs it."""
+    traced = function.trace(*args)
+    jaxpr = pe.dce_closed_jaxpr(traced.jaxpr, [True] * len(traced.jaxpr.outvars), True)[0]
+    return jaxpr, lambda *args: cotan.tree.unflatten(cotan.tree.structure(traced.out_info), jaxpr(*args))
 
 
 def _interpreted(function, args):
@@ -143,21 +143,21 @@ def check(function, args, settings):
     """
     using = lambda names: libraries.rebound(names, function.__globals__)
     afresh = lambda: lambda *args: function(*args)  # which no cache of traces has seen
-    jit = functools.partial(settings.jit, donated=len(args) * settings.donate)
+    retraced = lambda: _traced(cotan.jit(afresh()), args)[1]
     with applied(settings), coverage.recording() as covered:
-        staged = jit(afresh()) if settings.symbolic else afresh()
-        jaxpr, program = _traced(staged, args)
-        covered.update(coverage.names_in(jaxpr.jaxpr))
+        jitted = settings.jit(afresh(), len(args) * settings.donate)
         inputs = [cotan.numpy.array(x) for x in args]
         if settings.mesh:
             inputs = [put(x, mesh_of(**settings.mesh), *spec) for x, spec in zip(inputs, settings.specs, strict=True)]
-        found = (staged if settings.symbolic or settings.eager else jit(program))(*inputs)
+        jaxpr, program = _traced(jitted, inputs)
+        covered.update(coverage.names_in(jaxpr.jaxpr))
+        found = (function if settings.eager else jitted)(*inputs)
         with using(libraries.one_device()) if settings.mesh else contextlib.nullcontext():
-            expected = _interpreted(_traced(afresh(), args)[1] if settings.mesh else program, args)
+            expected = _interpreted(retraced() if settings.mesh else program, args)
         _compare_all(found, expected, "the interpreter")
         if settings.oracle == "untransformed":
             with using(libraries.untransformed()):
-                _compare_all(found, _interpreted(_traced(afresh(), args)[1], args), "the untransformed program")
+                _compare_all(found, _interpreted(retraced(), args), "the untransformed program")
         if settings.oracle == "jax" and not coverage.differs_from_jax(jaxpr.jaxpr):
             with using(libraries.real_jax()), contextlib.suppress(OracleFailed):
                 _compare_all(found, _on_jax(afresh(), args, settings.x64), "JAX")

@@ -73,8 +73,7 @@ def recording():
 def reached(case):
     """The names of what a case would cover, found without generating code."""
     with recording() as names, cotan.enable_x64(case.base.x64):
-        staged = case.settings.jit(case.function)
-        jaxpr = cotan.make_jaxpr(staged)(*case.arguments)
+        jaxpr = cotan.make_jaxpr(case.function)(*case.arguments)
         if not case.base.mesh:
             dispatch.lower(jaxpr)
     return names | names_in(jaxpr.jaxpr)

@@ -38,10 +38,10 @@ def _on_one_device(library, **members):
 
         return mapped
 
-    stay = lambda x, sharding: x
+    stay = lambda x, where, **options: x
     return {
         "cotan": _overridden(library, shard_map=shard_map, device_put=stay, **members),
-        "lax": _overridden(library.lax, with_sharding_constraint=stay),
+        "lax": _overridden(library.lax, with_sharding_constraint=stay, pcast=stay),
         "jnp": library.numpy,
     }
 

@@ -272,6 +272,7 @@ def _collective(rng, x, name, size):
         lambda: lax.all_to_all(jnp.stack([x + n for n in range(size)]), name, 0, 0)[rng.randrange(size)],
         lambda: lax.psum_scatter(jnp.stack([x + n for n in range(size)]), name),
         lambda: x + lax.axis_index(name).astype(x.dtype),
+        lambda: lax.psum(x, name) if name == "lanes" else lax.pcast(lax.psum(x, name), name, to="varying"),
     ]
     return small(rng.choice(choices)())
 

@@ -49,7 +49,7 @@ def with_effects(x):
 def marked_calls(x):
     for primitive in call_p, closed_call_p:
         (x,) = primitive.bind(x, subfuns=(linear_util.wrap_init(lambda x: [x * 2]),))
-    return label_p.bind(lax.device_put_p.bind(x)[0], name="doubled")
+    return label_p.bind(lax.device_put_p.bind(x, devices=(None,))[0], name="doubled")
 
 
 def with_lean_forward_rule(x):

@@ -206,7 +206,7 @@ def as_test(case, name, failure):
     stand_ins = {key: StandIn(transcript, x, key) for key, x in shared.items()}
     program = transcript.defined(case.function)
     with checking.applied(settings), libraries.rebound(stand_ins), contextlib.suppress(Exception):
-        cotan.eval_shape(settings.jit(program.recorded), *case.arguments)
+        settings.jit(program.recorded).trace(*case.arguments)
     args = ", ".join(f"whole_numbers({n}, {shape}, {dtype!r})" for n, (shape, dtype) in enumerate(case.types))
     changed = [f"{key}={x!r}" for key, x in settings._asdict().items() if x != settings._field_defaults[key]]
     transcript.lines.append(([], f"args = [{args}]\ncheck({program.text}, args, Settings({', '.join(changed)}))"))
