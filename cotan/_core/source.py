@@ -64,6 +64,12 @@ def exclude(path: str) -> None:
     _is_user_file.clear()
 
 
+def include(path: str) -> None:
+    """Undo `exclude`."""
+    excluded_paths.remove(path)
+    _is_user_file.clear()
+
+
 def is_user_file(filename: str) -> bool:
     return _is_user_file[filename]
 

@@ -22,6 +22,7 @@ from cotan._core.trace import state
 from cotan._core.tree import tree_flatten
 from cotan.interpreters import ad, batching
 from cotan.interpreters._tracing import trace_tree
+from cotan.lax._convert import convert
 from cotan.lax._custom_call import FlatFunction, ForwardRule, ReverseRule
 from cotan.lax._ragged import fill_beyond, relabel_p
 
@@ -241,7 +242,7 @@ def run_padded(jaxpr: ClosedJaxpr, lengths: Lengths, args: Sequence[Any]) -> lis
         if type(atom) is not Literal:
             return env[atom]
         if type(atom.val) is RaggedSize:
-            return lax._convert.convert(_value_of(atom.val, lengths), atom.aval.dtype, atom.aval.weak_type)
+            return convert(_value_of(atom.val, lengths), atom.aval.dtype, atom.aval.weak_type)
         return atom.val
 
     outer_source = state.source

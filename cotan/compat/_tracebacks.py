@@ -20,16 +20,13 @@ class _ExcludedPaths:
     """A list to those who edit it in place. The answers that depend on it are forgotten at each change."""
 
     append = staticmethod(source.exclude)
+    remove = staticmethod(source.include)
 
     def __iter__(self) -> Iterator[str]:
         return iter(source.excluded_paths)
 
     def __len__(self) -> int:
         return len(source.excluded_paths)
-
-    def remove(self, path: str) -> None:
-        source.excluded_paths.remove(path)
-        source._is_user_file.clear()
 
 
 _exclude_paths = _ExcludedPaths()

@@ -6,6 +6,7 @@ from cotan.lax import (
     _arithmetic,
     _barrier,
     _collectives,
+    _composite,
     _cond,
     _conv_functions,
     _convert,
@@ -24,6 +25,7 @@ from cotan.lax import (
     _loops,
     _messages,
     _placement,
+    _pooling,
     _precision,
     _reduce_window,
     _reductions,
@@ -37,12 +39,12 @@ from cotan.lax import (
     _special,
     _tokens,
     _while,
-    _windows,
 )
 from cotan.lax._addressing import *
 from cotan.lax._arithmetic import *
 from cotan.lax._barrier import *
 from cotan.lax._collectives import *
+from cotan.lax._composite import *
 from cotan.lax._cond import *
 from cotan.lax._conv_functions import *
 from cotan.lax._convert import *
@@ -61,6 +63,7 @@ from cotan.lax._logic import *
 from cotan.lax._loops import *
 from cotan.lax._messages import *
 from cotan.lax._placement import *
+from cotan.lax._pooling import *
 from cotan.lax._precision import *
 from cotan.lax._reduce_window import *
 from cotan.lax._reductions import *
@@ -74,13 +77,13 @@ from cotan.lax._sort import *
 from cotan.lax._special import *
 from cotan.lax._tokens import *
 from cotan.lax._while import *
-from cotan.lax._windows import *
 
 __all__ = ["linalg"]
 __all__ += _addressing.__all__
 __all__ += _arithmetic.__all__
 __all__ += _barrier.__all__
 __all__ += _collectives.__all__
+__all__ += _composite.__all__
 __all__ += _cond.__all__
 __all__ += _conv_functions.__all__
 __all__ += _convert.__all__
@@ -99,6 +102,7 @@ __all__ += _logic.__all__
 __all__ += _loops.__all__
 __all__ += _messages.__all__
 __all__ += _placement.__all__
+__all__ += _pooling.__all__
 __all__ += _precision.__all__
 __all__ += _reduce_window.__all__
 __all__ += _reductions.__all__
@@ -112,5 +116,4 @@ __all__ += _sort.__all__
 __all__ += _special.__all__
 __all__ += _tokens.__all__
 __all__ += _while.__all__
-__all__ += _windows.__all__
 __getattr__ = lazy_attributes(__name__, ["linalg"])

@@ -15,17 +15,17 @@ from cotan._core.staging import DebugInfo, trace_to_jaxpr
 from cotan._core.trace import concrete_numpy
 from cotan._core.tree import tree_flatten
 from cotan._core.typing import Shape
-from cotan.lax import _arithmetic, _creation, _reductions, _shapes, _windows
+from cotan.lax import _arithmetic, _creation, _pooling, _reductions, _shapes
 from cotan.lax import _formula as F
 from cotan.lax._addressing import GatherDimensionNumbers, ScatterDimensionNumbers
 from cotan.lax._builtin import Builtin
 from cotan.lax._formula import Term
 from cotan.lax._gather import gather
 from cotan.lax._geometry import explicit_padding, padtype_to_pads
+from cotan.lax._pooling import Windows
 from cotan.lax._scatter import one_by_one, scatter_parameters
 from cotan.lax._shapes import dilated, int_tuple, size_tuple
 from cotan.lax._typed import counting, positions_like
-from cotan.lax._windows import Windows
 
 __all__ = ["reduce_window", "reduce_window_p", "reduce_window_shape_tuple", "select_and_scatter_p"]
 
@@ -94,17 +94,17 @@ reduce_window_p = ReduceWindow("reduce_window")
 select_and_scatter_p = SelectAndScatter("select_and_scatter")
 
 
-def _pooling(computation: Any, aval: ShapedArray, initial: Any) -> Builtin | None:
+def _own_primitive(computation: Any, aval: ShapedArray, initial: Any) -> Builtin | None:
     """The primitive for a sum, a maximum or a minimum that starts from its identity."""
     value = concrete_numpy(initial)
     if value is None or value.ndim or aval.kind not in "biufc":
         return None
     if computation is _arithmetic.add:
-        return _windows.reduce_window_sum_p if value == 0 else None
+        return _pooling.reduce_window_sum_p if value == 0 else None
     if computation is _arithmetic.max and value.item() in (-np.inf, dtypes.extreme(aval.dtype, False)):
-        return _windows.reduce_window_max_p
+        return _pooling.reduce_window_max_p
     if computation is _arithmetic.min and value.item() in (np.inf, dtypes.extreme(aval.dtype, True)):
-        return _windows.reduce_window_min_p
+        return _pooling.reduce_window_min_p
     return None
 
 
@@ -145,7 +145,7 @@ def reduce_window(
         windows = windows._replace(
             padding=tuple(padtype_to_pads(avals[0].shape, extents, windows.window_strides, padding))
         )
-    if len(arrays) == 1 and (pooling := _pooling(computation, avals[0], initial[0])) is not None:
+    if len(arrays) == 1 and (pooling := _own_primitive(computation, avals[0], initial[0])) is not None:
         return tree.unflatten([pooling.bind(arrays[0], **windows._asdict())])
     starts = [typeof(x) for x in initial]
     if any(x.shape != avals[0].shape or start.shape or x.dtype != start.dtype for x, start in zip(avals, starts)):

@@ -23,6 +23,7 @@ from cotan.interpreters import ad, batching
 from cotan.lax._builtin import Builtin
 from cotan.lax._creation import filled, iota_p
 from cotan.lax._elementwise import widen
+from cotan.lax._ragged import bounds
 from cotan.lax._shapes import Axes, broadcast_in_dim, broadcast_to, check_axes, int_tuple, reshape, skipping, without
 from cotan.lax._slicing import index_in_dim, slice_in_dim
 
@@ -178,9 +179,10 @@ class ArgExtreme(Builtin):
         check_axes(self.name, axes, x.ndim)
         if x.kind not in "biufc" or not dtypes.is_integer(index_dtype):
             raise TypeError(f"{self.name} needs numbers and an integer index_dtype, got {x.dtype} and {index_dtype}.")
-        if not x.shape[axes[0]] > 0:
+        (size,) = bounds([x.shape[axes[0]]])
+        if not size > 0:
             raise ValueError(f"attempt to get {self.name} of an empty sequence: axis {axes[0]} of shape {x.shape}.")
-        check_positions(self.name, x.shape[axes[0]], index_dtype)
+        check_positions(self.name, size, index_dtype)
         return x.update(shape=without(x.shape, axes), dtype=index_dtype, weak_type=False)
 
     def reference(self, x: np.ndarray, *, axes: Axes, index_dtype: DType) -> np.ndarray:

@@ -196,7 +196,7 @@ TABLE = {
         "dimension_numbers:conv feature_group_count:size batch_group_count:size precision:precision? "
         "preferred_element_type:dtype? [out_sharding:sharding?]"
     },
-    "lax._windows": {
+    "lax._pooling": {
         "reduce_window_sum reduce_window_max reduce_window_min": _WINDOWS,
         "select_and_gather_add select_and_scatter_add": f"{_WINDOWS} select_prim:comparison",
     },
@@ -207,7 +207,8 @@ TABLE = {
     "lax._cond": {"cond": "branches:branches"},
     "lax._lanes": {"active_lanes": "borrow:flag", "lane_max": ""},
     "lax._remat": {"remat2": "jaxpr:graph prevent_cse:flag differentiated:flag policy:policy?", "name": "name:text"},
-    "lax._barrier": {"optimization_barrier": "", "composite": "jaxpr:graph name:text version:int attributes:data"},
+    "lax._barrier": {"optimization_barrier": ""},
+    "lax._composite": {"composite": "jaxpr:graph name:text version:int attributes:data"},
     "lax._implicit": {"custom_root custom_linear_solve": "const_lengths:counts jaxprs:solvers"},
     "lax._custom_call": {
         "custom_jvp_call custom_vjp_call": f"{_RULE} jvp:graph? forward:graph? backward:graph?",

@@ -88,6 +88,12 @@ def _unfinished(system: _System, residual: Array, count: Array) -> Array:
     return (jnp.linalg.norm(residual) > system.target) & (count < system.maxiter)
 
 
+def _iterate(system: _System, step: Callable[[Any], Any], start: tuple[Any, ...]) -> Array:
+    """The last `x` of a loop whose state begins with the count of steps, the residual and `x`."""
+    _, _, x, *_ = lax.while_loop(lambda state: _unfinished(system, state[1], state[0]), step, start)
+    return x
+
+
 def _conjugate_gradients(system: _System, x: Array) -> Array:
     def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, residual, x, direction, size = state
@@ -101,7 +107,7 @@ def _conjugate_gradients(system: _System, x: Array) -> Array:
     residual = system.b - system.apply(x)
     search = system.precondition(residual)
     start = 0, residual, x, search, real(jnp.vdot(residual, search))
-    return lax.while_loop(lambda state: _unfinished(system, state[1], state[0]), step, start)[2]
+    return _iterate(system, step, start)
 
 
 def _stabilised_biconjugate_gradients(system: _System, x: Array) -> Array:
@@ -179,9 +185,7 @@ def _restarted_minimal_residuals(system: _System, x: Array, restart: int, stop_e
         x += _krylov_correction(system, residual, min(restart, x.size), reduction)
         return count + 1, system.b - system.apply(x), x
 
-    return lax.while_loop(
-        lambda state: _unfinished(system, state[1], state[0]), cycle, (0, system.b - system.apply(x), x)
-    )[2]
+    return _iterate(system, cycle, (0, system.b - system.apply(x), x))
 
 
 def cg(

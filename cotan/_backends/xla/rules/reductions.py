@@ -15,8 +15,8 @@ from cotan._core.typing import DType, Shape
 from cotan.lax import _cumulative
 from cotan.lax._formula import Term
 from cotan.lax._geometry import padded
+from cotan.lax._pooling import Windows
 from cotan.lax._typed import cast, counting
-from cotan.lax._windows import Windows
 
 COMBINES: dict[str, Callable[..., Any]] = {
     "sum": lax.add,
