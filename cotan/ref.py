@@ -25,7 +25,7 @@ def _own(x: Any) -> Any:
 
 
 def _whole(ref: Any) -> Any:
-    if type(ref) is _View:
+    if type(ref) is RefView:
         return get(ref.parent, ref.index)
     if not is_ref(ref):
         raise TypeError(with_user_line(f"Expected a Ref, but got {type(ref).__name__}. Make one with new_ref."))
@@ -67,7 +67,7 @@ def _update(ref: Any, index: Any, value: ArrayLike, accumulate: bool) -> Any:
         new = old.at[index].add(value) if accumulate else old.at[index].set(value)
     else:
         new = lax.add(old, broadcast_to(value, old.shape)) if accumulate else broadcast_to(value, old.shape)
-    if type(ref) is _View:
+    if type(ref) is RefView:
         _update(ref.parent, ref.index, new, False)
     else:
         swap_p.bind(ref, _own(convert(new, old.dtype, old.weak_type)))
@@ -120,7 +120,7 @@ class _Indexable:
         addupdate(self, idx, x)
 
 
-class _View(_Indexable):
+class RefView(_Indexable):
     def __init__(self, parent: Any, index: Any) -> None:
         self.parent, self.index = parent, index
 
@@ -134,8 +134,8 @@ class _At:
     def __init__(self, ref: Any) -> None:
         self.ref = ref
 
-    def __getitem__(self, index: Any) -> _View:
-        return _View(self.ref, index)
+    def __getitem__(self, index: Any) -> RefView:
+        return RefView(self.ref, index)
 
 
 class _TracersToo(type):

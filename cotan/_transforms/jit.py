@@ -14,6 +14,7 @@ from cotan._backends.cpu.executable import forget_programs
 from cotan._core import events, hooks
 from cotan._core.array import typeof
 from cotan._core.avals import ShapeDtypeStruct
+from cotan._core.caches import remember
 from cotan._core.config import settings
 from cotan._core.contexts import no_tracing
 from cotan._core.device_array import DeviceArray
@@ -56,7 +57,7 @@ class Staged(NamedTuple):
 
 # Traces belong to the function, so that `jit(f)(x)` in a loop traces once.
 _traces: "weakref.WeakKeyDictionary[Any, dict[Signature, Staged]]" = weakref.WeakKeyDictionary()
-_jitted: "weakref.WeakSet[PjitFunction]" = weakref.WeakSet()
+_jitted: "weakref.WeakKeyDictionary[PjitFunction, None]" = weakref.WeakKeyDictionary()
 
 
 def _traces_of(function: Callable[..., Any]) -> dict[Signature, Staged]:
@@ -121,7 +122,7 @@ class PjitFunction:
         self._traces = _traces_of(fun)
         self._shortcut: Callable[[Any, Any], Any] = never
         self._earlier: dict[Any, Callable[[Any, Any], Any]] = {}  # shortcuts, by the shapes of the plain arguments
-        _jitted.add(self)
+        _jitted[self] = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -153,9 +154,7 @@ class PjitFunction:
             closed, out_tree = _trace(self._fun, signature, "jit")
             staged = Staged(*hoist_tracers(closed.jaxpr, closed.consts), out_tree)
             if not any(isinstance(x, Tracer) for x in staged.captured):
-                if len(self._traces) >= MAX_TRACES:
-                    self._traces.pop(next(iter(self._traces)), None)
-                self._traces[signature] = staged
+                remember(self._traces, signature, staged, MAX_TRACES)
         return staged
 
     def _bind(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
@@ -192,9 +191,7 @@ class PjitFunction:
             jaxpr.memo[key] = None
         else:
             shortcut = jaxpr.memo[key] or make_shortcut(jaxpr, signature.tree, signature.statics, out_tree, donated)
-            if len(self._earlier) >= MAX_TRACES:
-                self._earlier.clear()
-            self._shortcut = self._earlier[plain_shapes(args, kwargs)] = jaxpr.memo[key] = shortcut
+            self._shortcut = jaxpr.memo[key] = remember(self._earlier, plain_shapes(args, kwargs), shortcut, MAX_TRACES)
         return out_tree.unflatten(outputs)
 
     def _donated_leaves(self, signature: Signature, jaxpr: ClosedJaxpr) -> tuple[int, ...]:
@@ -337,18 +334,23 @@ def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return (fun if isinstance(fun, PjitFunction) else jit(fun)).eval_shape(*args, **kwargs)
 
 
+def _live_keys(table: "weakref.WeakKeyDictionary[Any, Any]") -> list[Any]:
+    """Unlike iteration, this does not fail when another thread adds a key."""
+    return [key for reference in table.keyrefs() if (key := reference()) is not None]
+
+
 def forget_shortcuts() -> None:
     """Send the next call of every jitted function the general way."""
-    for function in list(_jitted):
+    for function in _live_keys(_jitted):
         function._forget_shortcuts()
 
 
 def clear_caches() -> None:
     """Forget every jitted function's traces and compiled code. The cache on disk stays."""
-    for function in list(_jitted):
+    for function in _live_keys(_jitted):
         function.clear_cache()
-    for traces in list(_traces.values()):
-        traces.clear()
+    for traced in _live_keys(_traces):
+        _traces[traced].clear()
     clear_traces()
     remat.traces.clear()
     eager.forget()

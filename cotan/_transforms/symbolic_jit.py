@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cotan._core.avals import ShapedArray
+from cotan._core.caches import remember
 from cotan._core.jaxpr import ClosedJaxpr
 from cotan._core.source import with_user_line
 from cotan._core.symbolic import SymbolicScope, parse_shape, solve
@@ -55,9 +56,7 @@ class SymbolicFunction(PjitFunction):
         if (staged := self._sized.get(signature)) is None:
             staged = self._stage_for_sizes(signature)
             if not any(isinstance(x, Tracer) for x in staged.captured):
-                if len(self._sized) >= MAX_TRACES:
-                    self._sized.pop(next(iter(self._sized)), None)
-                self._sized[signature] = staged
+                remember(self._sized, signature, staged, MAX_TRACES)
         return staged
 
     def _stage_for_sizes(self, signature: Signature) -> Staged:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cotan._core.array import typeof
-from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, memoised
-from cotan._core.lists import select
+from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, consts_to_inputs, memoised
+from cotan._core.lists import negated, one_each, select
 from cotan._core.primitive import Primitive
 from cotan._core.staging import JitTracer, StagingTrace, trace_closed, trace_to_jaxpr
 from cotan._core.trace import Trace, state
@@ -126,9 +126,7 @@ def trace_to_jaxpr_nounits(
     constants, which are the residuals.
     """
     function = getattr(fun, "call_wrapped", fun)
-    return trace_partially(
-        function, pvals, lambda n: [instantiate] * n if isinstance(instantiate, bool) else instantiate
-    )
+    return trace_partially(function, pvals, lambda n: one_each(instantiate, n))
 
 
 def trace_to_jaxpr_dynamic(
@@ -170,10 +168,9 @@ def partial_eval_jaxpr_nounits(
         found.extend((rest, [not result.is_known() for result in results]))
         return [result.get_known() for result in results if result.is_known()] + residuals
 
-    known = trace_closed(known_part, select([not flag for flag in unknowns], jaxpr.in_avals))
+    known = trace_closed(known_part, select(negated(unknowns), jaxpr.in_avals))
     rest, unknowns_out = found
-    unknown = ClosedJaxpr(rest.replace(constvars=[], invars=rest.constvars + rest.invars), [])
-    return known, unknown, unknowns_out, [var.aval for var in rest.constvars]
+    return known, consts_to_inputs(rest), unknowns_out, [var.aval for var in rest.constvars]
 
 
 def _live_equations(eqns: Sequence[JaxprEqn], outputs: Sequence[Any]) -> tuple[list[JaxprEqn], set[Any]]:
@@ -199,7 +196,7 @@ def dce_jaxpr(
     """The jaxpr without what the used outputs and its effects do not need, and which inputs it still takes."""
     outvars = select(used_outputs, jaxpr.outvars)
     eqns, needed = _live_equations(jaxpr.eqns, [atom for atom in outvars if type(atom) is not Literal])
-    forced = [instantiate] * len(jaxpr.invars) if isinstance(instantiate, bool) else instantiate
+    forced = one_each(instantiate, len(jaxpr.invars))
     used = [force or var in needed for var, force in zip(jaxpr.invars, forced, strict=True)]
     if all(used) and all(used_outputs) and eqns == jaxpr.eqns:
         return jaxpr, used

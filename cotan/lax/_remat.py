@@ -7,7 +7,7 @@ from cotan._core import hooks
 from cotan._core.array import typeof
 from cotan._core.avals import ShapedArray, unmapped_aval
 from cotan._core.jaxpr import ClosedJaxpr, JaxprEqn, Var, memoised
-from cotan._core.lists import merge, partition, select, split_list
+from cotan._core.lists import merge, negated, partition, select, split_list
 from cotan._core.primitive import no_effects
 from cotan._core.staging import trace_closed
 from cotan.interpreters import partial_eval as pe
@@ -155,7 +155,7 @@ def _split(
     storing, loading = _split_by_policy(known, policy)
     loading, used = pe.dce_closed_jaxpr(loading, is_residual)
     used_inputs, used_stored = split_list(used, len(known.invars))
-    storing, _ = pe.dce_closed_jaxpr(storing, [not flag for flag in is_residual] + used_stored, True)
+    storing, _ = pe.dce_closed_jaxpr(storing, negated(is_residual) + used_stored, True)
 
     def later(*args: Any) -> list[Any]:
         available, tangents = split_list(args, len(loading.invars))

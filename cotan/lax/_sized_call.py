@@ -9,6 +9,7 @@ from typing import Any
 from cotan._core import dtypes, hooks
 from cotan._core.array import typeof
 from cotan._core.avals import ShapedArray, same_type
+from cotan._core.caches import remember
 from cotan._core.config import settings
 from cotan._core.jaxpr import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from cotan._core.sizes import fits_int32
@@ -25,9 +26,7 @@ _KEPT_SIZES = 256  # for one jaxpr, of each thing that is made for one set of si
 def _remembered(jaxpr: ClosedJaxpr, make: Any, sizes: Sizes, *rest: Any) -> ClosedJaxpr:
     known = jaxpr.memo.setdefault((make, settings.key), {})
     if (found := known.get(sizes)) is None:
-        if len(known) >= _KEPT_SIZES:
-            known.pop(next(iter(known)), None)
-        found = known[sizes] = make(jaxpr, dict(sizes), *rest)
+        found = remember(known, sizes, make(jaxpr, dict(sizes), *rest), _KEPT_SIZES)
     return found
 
 

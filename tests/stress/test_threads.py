@@ -112,3 +112,16 @@ def test_threads_inside_one_custom_rule_that_closes_over_a_tracer(mapped):
         np.testing.assert_array_equal(first.result(), 12)
         first_done.set()
         np.testing.assert_array_equal(second.result(), 12)
+
+
+def test_caches_can_be_cleared_while_other_threads_call_jit(together):
+    kept = [cotan.jit(lambda x: x) for _ in range(3000)]
+
+    def work(number):
+        for _ in range(20):
+            if number:
+                kept.extend(cotan.jit(lambda x: x) for _ in range(50))
+            else:
+                cotan.clear_caches()
+
+    together(work)

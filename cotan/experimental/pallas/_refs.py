@@ -13,7 +13,7 @@ from cotan._core.source import with_user_line
 from cotan._core.tree import tree_map
 from cotan.experimental.pallas._loops import unwritten
 from cotan.numpy._dynamic_slices import Slice
-from cotan.ref import _View, freeze, new_ref
+from cotan.ref import RefView, freeze, new_ref
 
 
 def array_type(x: Any) -> ShapedArray:
@@ -86,7 +86,7 @@ def select_ref(idx: Any, *refs: Any) -> Any:
 
 def _located(ref: Any, index: Any) -> tuple[Any, tuple[Any, ...]]:
     """A Ref and an index into it, given either those or the view `ref.at[index]`."""
-    if index is None and type(ref) is _View:
+    if index is None and type(ref) is RefView:
         ref, index = ref.parent, ref.index
     return ref, (...,) if index is None else index if isinstance(index, tuple) else (index,)
 
