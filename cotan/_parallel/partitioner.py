@@ -16,6 +16,7 @@ from cotan._parallel.exchange import Member, exchanges
 from cotan._parallel.flatten import plain
 from cotan._parallel.grid import Axes, Layout, used_axes, whole
 from cotan._parallel.halo import local_convolution
+from cotan._parallel.lookup import indexes_split_axis, local_indexing
 from cotan._parallel.propagation import Propagation, relation_of
 from cotan._parallel.relations import Relation, has_relation
 from cotan.lax._collectives import Collective
@@ -108,6 +109,8 @@ class Partitioner:
         # First what needs no movement at all; then reductions, whose results are smaller than their operands.
         choices = [pair for pair in asked if pair in held] + [pair for pair in held if pair[0] not in kept]
         choices += asked if eqn.primitive.name in _ON_DEMAND else asked + held
+        if any(var.aval.kind == "x" for var in eqn.outvars):  # keys cannot be added up
+            choices = [pair for pair in choices if pair[0] in kept]
         chosen: dict[Hashable, Axes] = {}
         for label, axes in choices:
             if label is None or not axes or label in chosen or not used_axes(chosen.values()).isdisjoint(axes):
@@ -139,6 +142,8 @@ class Partitioner:
             values = [self._collective(eqn, *args)]
         elif eqn.primitive.name == "iota":
             values = [self._iota(eqn, results[0])]
+        elif indexes_split_axis(eqn, operands):
+            values = [local_indexing(self.member, eqn, args, operands[0], eqn.params | (changes or {}))]
         elif eqn.effects and not has_relation(eqn.primitive):
             values = self._once(eqn, args)
         else:

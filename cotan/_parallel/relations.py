@@ -5,12 +5,13 @@ applying the primitive to its own. An axis labelled None must be whole. A label 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from cotan._core.primitive import Primitive
 from cotan._core.typing import Params, Shape
-from cotan.lax._addressing import window_axes
+from cotan.lax._addressing import CLIP, window_axes
 from cotan.lax._builtin import Builtin
 from cotan.lax._geometry import dilated
 
@@ -269,14 +270,22 @@ def _convolution(operands: Sequence[Shape], results: Sequence[Shape], **params: 
     return Relation([lhs, rhs], [out], "sum")
 
 
-def _indexing(operand: Shape, indices: Shape, windows: Shape, numbers: Any, listed: bool) -> list[list[Any]]:
-    """Labels for the three arrays of a gather or scatter. `listed` says whether the list of indices may be cut."""
-    window_dims, _, indexed, operand_batch, index_batch = numbers
+def _indexing(
+    operand: Shape, indices: Shape, windows: Shape, numbers: Any, listed: bool, served: bool
+) -> list[list[Any]]:
+    """Labels for the three arrays of a gather or scatter.
+
+    `listed` says whether the list of indices may be cut, and `served` whether an indexed axis may; see `lookup.py`.
+    """
+    window_dims, collapsed, indexed, operand_batch, index_batch = numbers
     of_indices: list[Any] = [("list", axis) if listed or axis in index_batch else None for axis in range(len(indices))]
     of_indices[-1] = None
     of_operand: list[Any] = [None] * len(operand)
     for axis, partner in zip(operand_batch, index_batch):
         of_operand[axis] = of_indices[partner]
+    if served and math.prod(windows) <= math.prod(operand):  # otherwise it is cheaper to move the operand
+        for axis in set(indexed).intersection(collapsed):
+            of_operand[axis] = "indexed", axis
     of_windows: list[Any] = [None] * len(windows)
     for axis, position in zip(window_axes(len(operand), numbers), window_dims):
         if windows[position] == operand[axis] and axis not in indexed:
@@ -288,17 +297,18 @@ def _indexing(operand: Shape, indices: Shape, windows: Shape, numbers: Any, list
 
 @_rule("gather")
 def _gather(operands: Sequence[Shape], results: Sequence[Shape], *, slice_sizes: Shape, **params: Any) -> Relation:
-    operand, indices, windows = _indexing(operands[0], operands[1], results[0], params["dimension_numbers"], True)
+    operand, indices, windows = _indexing(operands[0], operands[1], results[0], params["dimension_numbers"], True, True)
 
     def local(shapes: Sequence[Shape], _: Shape) -> Params:
         return {"slice_sizes": tuple(map(min, slice_sizes, shapes[0]))}
 
-    return Relation([operand, indices], [windows], None, local)
+    return Relation([operand, indices], [windows], "sum", local)
 
 
 def _scattering(adds: bool) -> Rule:
     def rule(operands: Sequence[Shape], results: Sequence[Shape], **params: Any) -> Relation:
-        labels = _indexing(operands[0], operands[1], operands[2], params["dimension_numbers"], adds)
+        served = params["mode"] is not CLIP  # a device drops the updates that are not for its block
+        labels = _indexing(operands[0], operands[1], operands[2], params["dimension_numbers"], adds, served)
         return Relation(labels, [labels[0]], "sum" if adds else None)
 
     return rule

@@ -204,6 +204,9 @@ class Cond(Builtin):
             # Idle lanes repeat an active one, so a loop or a callback never meets values that it was not meant for.
             shared, own = partition(batched, args)
             args = merge(batched, shared, lanes.borrow_lane(active, *own))
+        mesh = settings.cotan_abstract_mesh
+        if mesh is not None and any(lanes.uses_axis(branch, name) for name in mesh.manual_axes):
+            return wide(*args)  # another device may take the branch, and would wait for this one
         taken = convert_element_type(lanes.any_lane(active), dtypes.int32)
         return self.bind(taken, *args, branches=(_zeros_like_branch(wide), wide))
 

@@ -241,3 +241,30 @@ def test_donated_blocks_are_reused_unless_something_else_holds_them(spec):
     kept, shard = copy.copy(x), x.addressable_shards[0]
     check_blocks((step(x, x), kept), ((start + 2) * 2, start + 2))
     assert_trees_close(shard.data, (start + 2)[shard.index])
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip", "promise_in_bounds"])
+@pytest.mark.parametrize(
+    ("dtype", "index_dtype"), [("float32", "int32"), ("int8", "uint32"), ("bool", "int8"), ("bfloat16", "uint8")]
+)
+def test_each_device_serves_the_indices_in_its_block(mode, dtype, index_dtype):
+    table = jnp.asarray(np.round(numbers(200, 4, 2) * 2)).astype(dtype)
+    rows, columns = np.array([[0, 49, 50], [127, 250, -128]]).astype(index_dtype), np.array([3, 0, 9], index_dtype)
+
+    def f(table):
+        at, both = table.at[rows], table.at[rows, columns]
+        options = {"mode": mode, "wrap_negative_indices": False}
+        return at.get(**options), both.get(**options), at.max(table.dtype.type(1), **options), both.set(0, **options)
+
+    with jax._core.config.interpret(mode != "fill"):
+        for split in (put(table, LINE, "d"), put(table, GRID, "b", "a")):
+            found = jax.jit(f)(split)
+            check_blocks(found, f(table))
+            assert np.array_equal(np.signbit(np.float32(found[0])), np.signbit(np.float32(f(table)[0])))
+
+
+def test_a_split_embedding_is_never_gathered():
+    f = jax.value_and_grad(lambda table: jnp.sin(table[ROWS]).sum())
+    assert collectives(f, put(numbers(64, 2), LINE, "d")) == ["all-reduce f32[4,4,2]"]
+    keys = jax.random.split(jax.random.key(0), 64)
+    assert (put(keys, LINE, "d")[ROWS] == keys[ROWS]).all()

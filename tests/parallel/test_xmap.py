@@ -111,6 +111,7 @@ def everything(x, w):
         "called": jax.jit(lambda x: lax.scan(lambda c, _: (c + lax.pmin(c * w, "i"), c), x, length=2)[0])(x),
         "own gradient": jax.grad(lambda w: lax.psum(jnp.sin(centred(x) * w), "i").sum())(w),
         "custom": centred(x),
+        "branched": lax.cond(lax.axis_index("i") < 1, lambda: lax.psum(x @ jnp.outer(w, x), "i"), lambda: w),
     }
 
 
