@@ -47,7 +47,7 @@ def jvp(fun: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = Fa
                 f"the primals have {in_tree} and the tangents {tangent_tree}."
             )
         )
-    flat = ad.FlatFunction(fun, in_tree, has_aux)
+    flat = ad.OnLeaves(fun, in_tree, has_aux)
     outputs, tangents_out = ad.jvp_flat(flat, inputs, [_jvp_tangent(x, t) for x, t in zip(inputs, given)])
     results = flat.out_tree.unflatten(outputs), flat.out_tree.unflatten(map(ad.materialise, tangents_out))
     return (*results, flat.aux) if has_aux else results
@@ -185,7 +185,7 @@ def _linearize(
                 "to add the gradient to a Ref, use the `with_refs` method of the function that vjp returns."
             )
         )
-    flat = ad.FlatFunction(fun, in_tree, has_aux)
+    flat = ad.OnLeaves(fun, in_tree, has_aux)
     outputs, nonzeros, jaxpr, residuals = ad.linearize_flat(flat, inputs)
     out_avals = tuple([typeof(x).to_tangent_aval() for x in outputs])
     derivative = kind(_Linearisation(jaxpr, in_tree, flat.out_tree, out_avals, tuple(nonzeros)), residuals)
@@ -220,7 +220,7 @@ def linear_transpose(fun: Callable[..., Any], *primals: Any, reduce_axes: Any = 
     check_callable(fun)
     leaves, in_tree = tree_flatten(primals)
     avals = [described_type(x) for x in leaves]
-    flat = ad.FlatFunction(fun, in_tree, False)
+    flat = ad.OnLeaves(fun, in_tree, False)
     jaxpr, _, residuals = pe.trace_to_jaxpr_nounits(flat, [pe.PartialVal.unknown(aval) for aval in avals], True)
     out_avals = tuple(atom.aval for atom in jaxpr.outvars)
     kinds = {aval.kind for aval in (*avals, *out_avals)}

@@ -140,7 +140,7 @@ class PjitFunction:
         return inspect.signature(self._fun)  # without this, `inspect` takes an object that has `__get__` for a builtin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PjitFunction, (self._fun, self._static, self._donated, self._inline)
+        return PjitFunction, (self._fun, self._static, self._donated, self._inline), {"_place": self._place}
 
     def __repr__(self) -> str:
         return f"<PjitFunction of {self._fun!r}>"

@@ -36,7 +36,8 @@ class SymbolicFunction(PjitFunction):
         self._sized: dict[Signature, Staged] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SymbolicFunction, (self._shapes, self._constraints, *super().__reduce__()[1])
+        _, args, attributes = super().__reduce__()
+        return SymbolicFunction, (self._shapes, self._constraints, *args), attributes
 
     def _specs(self, signature: Signature) -> list[Any]:
         args, kwargs = signature.tree.unflatten(signature.avals)

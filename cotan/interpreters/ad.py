@@ -206,7 +206,7 @@ def jvp_flat(
     return [x for x, _ in pairs], [t for _, t in pairs]
 
 
-class FlatFunction:
+class OnLeaves:
     """A function of pytrees as one of flat lists. After a call it has the output's structure and the auxiliary data."""
 
     __slots__ = ("function", "in_tree", "has_aux", "out_tree", "_aux")
@@ -393,7 +393,7 @@ def jvp(
 ) -> tuple[Any, ...]:
     """`cotan.jvp` without its checks. Tangents may be `Zero`, and those that come out stay so unless `instantiate`."""
     inputs, in_tree = tree_flatten(primals)
-    flat = FlatFunction(fun, in_tree, has_aux)
+    flat = OnLeaves(fun, in_tree, has_aux)
     outputs, results = jvp_flat(flat, inputs, in_tree.flatten_up_to(tangents))
     pair = (
         flat.out_tree.unflatten(outputs),
@@ -405,7 +405,7 @@ def jvp(
 def linearize(traceable: Any, primals_ft: Any, has_aux: bool = False, is_vjp: bool = False) -> tuple[Any, ...]:
     """A function's result, which of its leaves have no tangent, and a linear jaxpr and its constants for the rest."""
     inputs, in_tree = tree_flatten(primals_ft)
-    flat = FlatFunction(traceable, in_tree, has_aux)
+    flat = OnLeaves(traceable, in_tree, has_aux)
     outputs, nonzeros, jaxpr, consts = linearize_flat(flat, inputs)
     parts = flat.out_tree.unflatten(outputs), negated(nonzeros), jaxpr, consts
     return (*parts, flat.aux) if has_aux else parts

@@ -286,3 +286,8 @@ def roll(a: ArrayLike, shift: Any, axis: int | Sequence[int] | None = None) -> A
     for position in range(lax.broadcast_shapes((len(shifts),), (len(axes),))[0]):
         x = _roll_axis(x, shifts[position % len(shifts)], axes[position % len(axes)])
     return x
+
+
+def axis_or_flat(x: Array, axis: int | None) -> tuple[Array, int]:
+    """An array and the axis to work along. With no axis, NumPy works along the flattened array."""
+    return (ravel(x), 0) if axis is None else (x, canonicalize_axis(axis, x.ndim))

@@ -18,7 +18,7 @@ from cotan._core.trace import Tracer, concrete_or_error
 from cotan._core.typing import ArrayLike
 from cotan.lax._convert import convert
 from cotan.lax._shapes import replaced
-from cotan.numpy._axes import axis_tuple, moveaxis, ravel
+from cotan.numpy._axes import axis_or_flat, axis_tuple, moveaxis, ravel
 from cotan.numpy._conversion import asarray
 from cotan.numpy._index_plan import check_bounds, positions
 from cotan.numpy._promotion import as_array, as_arrays, common_shape
@@ -26,11 +26,6 @@ from cotan.numpy._spans import span_of
 from cotan.numpy._take import along_axis_arguments, integer_indices, take, where, wrapped
 
 __all__ = ["delete", "fill_diagonal", "insert", "place", "put", "put_along_axis", "resize", "trim_zeros"]
-
-
-def _with_axis(name: str, arr: ArrayLike, axis: int | None) -> tuple[Array, int]:
-    x = as_array(name, arr)
-    return (ravel(x), 0) if axis is None else (x, canonicalize_axis(axis, x.ndim))
 
 
 def _unused_positions(used: Array, size: int) -> Array:
@@ -41,7 +36,7 @@ def _unused_positions(used: Array, size: int) -> Array:
 
 def delete(arr: ArrayLike, obj: Any, axis: int | None = None, *, assume_unique_indices: bool = False) -> Array:
     """`arr` without the positions, slice or mask `obj`. Traced positions need `assume_unique_indices`."""
-    x, axis = _with_axis("delete", arr, axis)
+    x, axis = axis_or_flat(as_array("delete", arr), axis)
     size = x.shape[axis]
     if not isinstance(obj, slice):
         index = as_array("delete", obj)
@@ -65,7 +60,7 @@ def delete(arr: ArrayLike, obj: Any, axis: int | None = None, *, assume_unique_i
 
 def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None) -> Array:
     """`arr` with `values` put before the positions `obj`, which may be traced. Those out of bounds are clipped."""
-    x, axis = _with_axis("insert", arr, axis)
+    x, axis = axis_or_flat(as_array("insert", arr), axis)
     size = x.shape[axis]
     index = jnp.arange(*obj.indices(size)) if isinstance(obj, slice) else asarray(obj)
     if index.ndim > 1 or (index.size and index.aval.kind not in "iu"):

@@ -13,6 +13,7 @@ from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike
 from cotan.lax._gather import take_along
 from cotan.lax._typed import cast, counting
+from cotan.numpy._axes import axis_or_flat
 from cotan.numpy._promotion import as_array, as_arrays, user_dtype
 
 __all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "sort_complex"]
@@ -23,8 +24,7 @@ _KEYS_AT_ONCE = 4  # with more keys than this, a loop over them keeps the progra
 def _along(name: str, a: ArrayLike, axis: int | None, kind: Any = None, order: Any = None) -> tuple[Array, int]:
     if kind is not None or order is not None:
         raise TypeError(with_user_line(f"{name} takes neither 'kind' nor 'order'. It is always stable."))
-    x = as_array(name, a)
-    return (lax.reshape(x, (x.size,)), 0) if axis is None else (x, canonicalize_axis(axis, x.ndim))
+    return axis_or_flat(as_array(name, a), axis)
 
 
 def sort(

@@ -19,7 +19,7 @@ from cotan.lax._addressing import FILL_OR_DROP, GatherScatterMode
 from cotan.lax._convert import convert
 from cotan.lax._creation import zeros
 from cotan.lax._shapes import replaced, without
-from cotan.numpy._axes import moveaxis, ravel
+from cotan.numpy._axes import axis_or_flat, moveaxis, ravel
 from cotan.numpy._creation import static_int
 from cotan.numpy._index_plan import check_bounds, positions
 from cotan.numpy._indexing import get
@@ -85,7 +85,7 @@ def take(
     reject_out("take", out)
     x, index = as_arrays("take", a, indices)
     index = convert(index, dtypes.int32) if index.aval.kind == "b" else integer_indices("take", index, ValueError)
-    x, axis = (ravel(x), 0) if axis is None else (x, canonicalize_axis(axis, x.ndim))
+    x, axis = axis_or_flat(x, axis)
     if mode == "raise":
         raise NotImplementedError(with_user_line("take has no 'raise' mode. Turn on the option cotan_check_bounds."))
     if mode not in (None, "fill", "clip", "wrap"):

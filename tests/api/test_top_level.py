@@ -1,3 +1,4 @@
+import copy
 import importlib
 import os
 import pickle
@@ -219,3 +220,8 @@ def test_bad_arguments_are_blamed_on_the_right_transformation(call, error, messa
 def test_a_key_has_no_scalar_type():
     with pytest.raises(TypeError, match="No Python scalar type"):
         cotan.dtypes.scalar_type_of(cotan.random.key(0))
+
+
+def test_a_copy_of_a_jitted_function_keeps_its_device():
+    jitted = cotan.jit(abs, device=cotan.devices()[0])
+    assert copy.deepcopy(jitted)._place == jitted._place
