@@ -14,6 +14,7 @@ from cotan._backends.cuda.runtime.card import Buffer, Card, Event, Owned
 from cotan._backends.cuda.runtime.driver import check, cu
 from cotan._core import dtypes
 from cotan._core.avals import ShapedArray
+from cotan._core.capsules import capsule_contents
 
 HOST, CUDA = 1, 2
 _UINT, _BFLOAT = 1, 4
@@ -34,11 +35,10 @@ class _Tensor(ctypes.Structure):
 
 
 def _tensor_in(capsule: Any) -> _Tensor:
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    name, address = capsule_contents(capsule)
     if name not in _HEADER_BYTES:
         raise BufferError(f"Expected an unused DLPack capsule, got one named {name!r}.")
-    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return _Tensor.from_address(get(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name) + _HEADER_BYTES[name])
+    return _Tensor.from_address(address + _HEADER_BYTES[name])
 
 
 def array_interface(buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype, read_only: bool) -> dict[str, Any]:
