@@ -88,8 +88,9 @@ class Case(NamedTuple):
 def _settings(rng):
     return Settings(
         target=rng.choice(["host", "512", "avx2", "128"]),
-        threads=rng.choice([1, 1, 1, 2, 2, 3, 8]),
+        threads=rng.choice([1, 1, 1, 1, 1, 2, 2, 2, 3, 8]),
         donate=rng.random() < 0.3,
+        twice=rng.random() < 0.2,
         x64=rng.random() < 0.6,
         miniature=rng.random() < 0.3,
         fence=rng.choice(["end", "end", "start"]),
@@ -102,10 +103,10 @@ def draw(seed):
     rng = random.Random(seed)
     settings, limit = _settings(rng), rng.choices([20, 300, 5000, _LARGE], [25, 40, 31, 4])[0]
     inputs = [random_programs.random_type(rng, limit) for _ in range(rng.randint(1, 3))]
-    names = rng.choices(_WHOLE, k=rng.randint(1, 6))
+    names = rng.choices(_WHOLE, k=rng.choices(range(1, 7), [27, 30, 22, 11, 6, 4])[0])
     if rng.random() < 0.35:
         probes = [name for name, probe in PROBES.items() if probe.group.portable or settings.oracle != "jax"]
-        names[rng.randint(0, 2) :] = [rng.choice(probes)]
+        names[rng.randint(0, 2) :] = rng.choices(probes, [PROBES[name].group.weight for name in probes])
     elif limit == _LARGE and rng.random() < 0.5:
         # A large array that is read once by a reduction.
         rows = rng.choice([1, 2, 7, 64, 65, 129, 1000, 4099, 40_000])

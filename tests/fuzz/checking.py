@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     target: str = "host"
     threads: int = 1
     donate: bool = False
+    twice: bool = False  # a second call of a jitted function takes a shorter path
     x64: bool = True
     eager: bool = False
     symbolic: tuple | None = None  # `jit`'s symbolic_shapes
@@ -97,6 +98,12 @@ def _compare_all(found, expected, oracle):
                 raise Mismatch(f"Against {oracle}, in result {number} of {comparison!r}: {error}") from None
 
 
+def _placed(args, settings):
+    if settings.mesh:
+        return [put(x, mesh_of(**settings.mesh), *spec) for x, spec in zip(args, settings.specs, strict=True)]
+    return [cotan.numpy.array(x) for x in args]
+
+
 def _traced(function, args):
     """The live part of what a jitted function records, and a function that runs it."""
     traced = function.trace(*args)
@@ -146,15 +153,13 @@ def check(function, args, settings):
     retraced = lambda: _traced(cotan.jit(afresh()), args)[1]
     with applied(settings), coverage.recording() as covered:
         jitted = settings.jit(afresh(), len(args) * settings.donate)
-        inputs = [cotan.numpy.array(x) for x in args]
-        if settings.mesh:
-            inputs = [put(x, mesh_of(**settings.mesh), *spec) for x, spec in zip(inputs, settings.specs, strict=True)]
-        jaxpr, program = _traced(jitted, inputs)
+        jaxpr, program = _traced(jitted, _placed(args, settings))
         covered.update(coverage.names_in(jaxpr.jaxpr))
-        found = (function if settings.eager else jitted)(*inputs)
+        calls = [(function if settings.eager else jitted)(*_placed(args, settings)) for _ in range(1 + settings.twice)]
         with using(libraries.one_device()) if settings.mesh else contextlib.nullcontext():
             expected = _interpreted(retraced() if settings.mesh else program, args)
-        _compare_all(found, expected, "the interpreter")
+        for found in calls:
+            _compare_all(found, expected, "the interpreter")
         if settings.oracle == "untransformed":
             with using(libraries.untransformed()):
                 _compare_all(found, _interpreted(retraced(), args), "the untransformed program")

@@ -20,6 +20,7 @@ class Group(NamedTuple):
     portable: bool = True  # whether JAX has these, and is right about them
     transforms: bool = True
     most: int = 20_000  # elements
+    weight: float = 1  # how often each is drawn; less for those that are slow to compile
 
     @property
     def expressions(self):
@@ -84,16 +85,16 @@ GROUPS = {
     "complex": Group(_COMPLEX, "close", _calls(_LAX, f"{_ELEMENTARY} acosh:u abs:x sign:x div:xy mul:xy"), smooth=True,
         most=2000),
     "special": Group(_REAL, "close", _calls(_LAX, "lgamma:u digamma:u bessel_i0e:x bessel_i1e:x igamma:uv igammac:uv"),
-        smooth=True, most=300),
+        smooth=True, most=300, weight=0.4),
     "rare special": Group(_REAL, "close", _calls(_PRIVATE,
         "fma:xyz scale:xn trigamma:u bessel_i0:x bessel_i1:x logit:t xlogy:xu xlog1py:xu gammasgn:x ndtr:x ndtri:t "
         "erfcx:x log_ndtr:x log_ndtr_slope:x polygamma:nu zeta:uv gamma_density:uv beta_density:uvt igamma_grad_a:uv "
         "random_gamma_grad:uv regularized_incomplete_beta:uvt gamma:x betaln:uv beta:uv poch:uv riemann_zeta:x "
         "hyp1f1:uvx hyp2f1:uvwt expn:nu expi:x spence:u sine_integral:x cosine_integral:u dawsn:x fresnel_sine:x "
         "fresnel_cosine:x owens_t:xy log_gammainc:uv log_gammaincc:uv log_betainc:uvt log_betaincc:uvt betaincc:uvt"),
-        portable=False, most=100),
+        portable=False, most=100, weight=0.15),
     "complex special": Group(_COMPLEX, "close", _calls(_PRIVATE, "complex_digamma:u loggamma:u wofz:u"), portable=False,
-        most=100),
+        most=100, weight=0.3),
     "layers": Group(_REAL, "norm", """
         cotan.nn.softmax(x, axis); cotan.nn.log_softmax(x * y, axis); cotan.nn.standardize(x, axis, epsilon=1.0)
         cotan.nn.gelu(x, flag) * cotan.nn.relu(y); jnp.var(u, axis); lax.cumlogsumexp(x, axis, flag)
@@ -139,7 +140,7 @@ GROUPS = {
         sparse.bcsr_extract(np.int32([0]), np.int32([0] + [1] * m.shape[0]), m)
         sparse.bcoo_extract(sparse.BCOO.fromdense(m, nse=3), m * m).data
         sparse.linalg.spsolve(jnp.resize(u, 3), np.int32([0, 0, 1]), np.int32([0, 1, 3]), jnp.resize(x, 2))
-        """, portable=False, transforms=False, most=30),
+        """, portable=False, transforms=False, most=30, weight=0.4),
     "calls": Group(_REAL, "close", """
         cotan.pure_callback(np.negative, x, x, vmap_method="sequential") * y
         cotan.experimental.checkify.checkify(lambda x: 1 / x, cotan.experimental.checkify.float_checks)(x)[1]
