@@ -63,6 +63,11 @@ ecosystem: .venv/installed-test bytecode
 	-$(BIN)/python tools/suites.py flax --score --every 8 --offset 2
 	-$(BIN)/python tools/suites.py blackjax --score --every 20 --offset 2
 	-$(BIN)/python tools/suites.py numpyro --score --every 60 --offset 5
+	-$(BIN)/python tools/suites.py optax --devices 8
+	-$(BIN)/python tools/suites.py chex --devices 4
+	-$(BIN)/python tools/suites.py flax --devices 4
+	-$(BIN)/python tools/suites.py blackjax --devices 2
+	-$(BIN)/python tools/suites.py numpyro --devices 2
 	$(BIN)/python tools/time_examples.py
 
 # An installed wheel has its bytecode compiled; this gives the checkout the same start-up time.

@@ -254,7 +254,12 @@ def test_each_device_serves_the_indices_in_its_block(mode, dtype, index_dtype):
     def f(table):
         at, both = table.at[rows], table.at[rows, columns]
         options = {"mode": mode, "wrap_negative_indices": False}
-        return at.get(**options), both.get(**options), at.max(table.dtype.type(1), **options), both.set(0, **options)
+        return (
+            at.get(**options),
+            both.get(**options),
+            at.max(table.dtype.type(1), **options),
+            both.set(table[0, 0, 0], **options),
+        )
 
     with jax._core.config.interpret(mode != "fill"):
         for split in (put(table, LINE, "d"), put(table, GRID, "b", "a")):
