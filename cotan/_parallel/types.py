@@ -162,7 +162,8 @@ def _explicit(primitive: Primitive, avals: Sequence[Any], params: Params, result
             if label is not None and entry is not None:
                 splits.setdefault(label, []).append(entry)
     if primitive.name == "gather" and any(
-        x and (not label or label[0] == "indexed") for x, label in zip(avals[0].sharding.spec, found.operands[0])
+        entry and label in (None, ("indexed", axis))
+        for axis, (entry, label) in enumerate(zip(avals[0].sharding.spec, found.operands[0]))
     ):
         refuse("an indexed axis is split. Use `.at[...].get(out_sharding=)` to say how the result should be.")
     for label, entries in splits.items():

@@ -117,11 +117,12 @@ def shard_map(
         found: list[Any] = []
 
         def flat(*blocks: Any) -> list[Any]:
-            state.trace.peeker = peeker
+            staging: Any = state.trace
+            staging.peeker = peeker
             try:
                 outputs, out_tree = tree_flatten(function(*tree.unflatten(merge(traced, passed, blocks))))
             finally:
-                state.trace.peeker = None
+                staging.peeker = None
             specs = _leaf_specs("out_specs", out_specs, out_tree, axes)
             found.extend((tuple(specs), out_tree))
             names = [f"{function_name(function)}'s result{path}" for path in leaf_paths(out_tree)]
@@ -143,12 +144,14 @@ def shard_map(
             _inferred(x, used, axes) if spec is Infer else spec for x, spec in zip(leaves, specs) if spec is not None
         ]
         params = {"mesh": used, "manual_axes": axes, "check_vma": check_vma}
+        # One process may print what the others do not, and could not compute it without them.
+        is_known = state.trace is eval_trace and isinstance(used, Mesh) and not used.is_multi_process
         peeker = None
         with per_device(**params):
             avals = [block_type(typeof(x), used, spec, check_vma) for x, spec in zip(arrays, specs)]
             key = tree, settings.key, state.axes, *avals
             if (staged := traces.get(key)) is None:
-                peeker = Peeker(arrays, specs, params) if state.trace is eval_trace else None
+                peeker = Peeker(arrays, specs, params) if is_known else None
                 staged = trace(tree, traced, passed, avals, axes, peeker)
         jaxpr, captured, results, out_tree = staged
         if not passed and not (peeker and peeker.used) and all(isinstance(x, ArrayImpl) for x in captured):

@@ -212,3 +212,39 @@ def test_on_explicit_axes():
     with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"))):
         found = product(axis_resources={"i": ("a", SerialLoop(2)), "k": "b"})(X, jax.reshard(W, P(None, "a")))
     assert_trees_close(found, X @ W)
+
+
+def normalised(x):
+    return jnp.einsum("a,{i}->a", x, lax.axis_index("i") * 1.0) + x / jnp.max(jnp.abs(x), "i")
+
+
+def noise(x):
+    return x + jax.random.normal(jax.random.fold_in(jax.random.key(0), lax.axis_index("i")), x.shape)
+
+
+@pytest.mark.parametrize("function", [normalised, noise, jax.checkpoint(centred)])
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda f: lambda x: jax.vmap(f, 2)(jnp.stack([x, -x], 2)),
+        lambda f: lambda x: jax.jvp(jax.grad(lambda x: jnp.sin(f(x)).sum()), (x,), (x,)),
+        lambda f: lambda x: lax.scan(lambda c, _: (f(c), c), x, length=2),
+        lambda f: jax.shard_map(f, mesh=GRID, in_specs=P(None, "b"), out_specs=P(None, "b"), axis_names={"b"}),
+    ],
+)
+def test_under_transformations(function, around):
+    with GRID:
+        found, expected = (
+            around(xmap(function, ["i", ...], ["i", ...], axis_resources=resources))(X)
+            for resources in ({"i": "a"}, {})
+        )
+    assert_trees_close(found, expected)
+
+
+def test_sizes_alone_and_donation():
+    with GRID:
+        counted = xmap(lambda: lax.axis_index("i"), (), ["i"], axis_sizes={"i": 8}, axis_resources={"i": ("b", "a")})
+        x = counted()
+        assert x.tolist() == list(range(8)) and x.sharding.spec == P(("b", "a"))
+        doubled = xmap(lambda x: 2 * x, ["i"], ["i"], axis_resources={"i": ("b", "a")}, donate_argnums=0)(x)
+    assert x.is_deleted() and doubled.tolist() == list(range(0, 16, 2))
