@@ -59,15 +59,19 @@ class Fusion:
         self.tasks: dict[Block, list[Node]] = {}  # the stored nodes of each block, in order
         self._last_use: dict[Node, int] = {}
         self._depth: dict[Node, int] = {}
+        self._stored_late = False
 
         blocks = [graph.main, *(block for node in nodes if node.op in ("loop", "cond") for block in node.attr.blocks)]
         self._needed = {base(result) for block in blocks for result in block.results}
         self._needed.update(base(arg) for node in nodes if node.op in OPAQUE for arg in node.args)
         self._overwritten = {base(node.args[0]) for node in nodes if node.op == "copy" and node.attr == "owned"}
         reach = self._find_reach(nodes)
-        for node in nodes:
-            if node.op not in IN_MEMORY:
-                self._decide(node, reach.get(node))
+        computed = [node for node in nodes if node.op not in IN_MEMORY]
+        for node in computed:
+            self._decide(node, reach.get(node))
+        # Whatever had counted on recomputing a node that an update then stored will read it instead.
+        for node in computed if self._stored_late else ():
+            self._measure(node)
         for tasks in self.tasks.values():
             tasks.sort(key=lambda node: node.id)
 
@@ -112,6 +116,11 @@ class Fusion:
             cost += _GATHER * has_array_starts(node)
         elif node.op != "copy":
             cost += cost_of(node.op, node.attr) + 2 * (node.op == "pad")
+        if node.op in ("loop", "cond"):
+            for block in node.attr.blocks:
+                inner = [leaf for task in self.tasks.get(block, ()) for leaf in self.reads[task]]
+                outer = [x for x in (*inner, *map(base, block.results)) if x.block.depth <= node.block.depth]
+                reads.update(dict.fromkeys(outer, False))
         self.reads[node], self.cost[node], self._depth[node] = reads, cost, depth + 1
 
     def _store(self, node: Node) -> None:
@@ -122,11 +131,6 @@ class Fusion:
         if node.op == "update":
             self._separate_from_target(node)
         self._measure(node)
-        if node.op in ("loop", "cond"):
-            for block in node.attr.blocks:
-                inner = [leaf for task in self.tasks.get(block, ()) for leaf in self.reads[task]]
-                outer = [x for x in (*inner, *map(base, block.results)) if x.block.depth <= node.block.depth]
-                self.reads[node].update(dict.fromkeys(outer, False))
         if _must_store(node) or node in self._needed or self._is_worth_storing(node, reach):
             self._store(node)
 
@@ -137,6 +141,7 @@ class Fusion:
             arg = base(arg)
             if not self._is_in_memory(arg) and target in self.reads[arg]:
                 self._store(arg)
+                self._stored_late = True
         for arg in filter(is_reshape, update.args[1:]):
             self._measure(arg)
 

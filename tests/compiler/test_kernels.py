@@ -197,3 +197,19 @@ def test_a_function_that_is_used_very_often_is_called_rather_than_repeated():
     x, compiled = np.linspace(0, 1, 100, dtype="float32"), cotan.jit(lambda x: chain(x, jnp))
     assert "x float> @routine" in compiled.lower(x).as_text("llvm")
     np.testing.assert_allclose(compiled(x), chain(x, np), atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [17, 40, 300])
+@pytest.mark.parametrize("mode", ["drop", "clip"])
+def test_an_update_at_positions_that_are_computed_from_its_target(size, mode):
+    """The positions are stored for the update's sake, after other nodes had been fused with them."""
+
+    def update(x):
+        y = jnp.floor(x[::2] / 3) * x[1::2] - 1
+        at = (y[1:].astype("int32") + 5 * jnp.arange(size - 1)) % (size + 3)
+        return y.at[at].add(y[0], mode=mode), y[1:] * 2, at + 1, lax.cond(x[0] > 0, lambda: at * 3, lambda: -at)
+
+    x = np.random.default_rng(size).integers(-3, 4, 2 * size).astype("float32")
+    for used in [0], [0, 1], [0, 2], [0, 3]:
+        some = lambda x: [update(x)[n] for n in used]
+        cotan.tree.map(np.testing.assert_array_equal, cotan.jit(some)(x), interpreted(some, x))
