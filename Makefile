@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all fuzz test-model test-gpu check-cuda lint docs bench bench-gpu bench-more bench-generation bench-symbolic ecosystem bytecode
+.PHONY: demo test test-all fuzz test-model test-gpu check-cuda lint docs bench bench-gpu bench-more bench-generation bench-parallel bench-symbolic ecosystem bytecode
 
 demo: .venv/installed bytecode
 	$(BIN)/cotan demo
@@ -49,6 +49,9 @@ bench: .venv/installed-test bytecode
 
 bench-more: .venv/installed-test bytecode
 	$(BIN)/python bench/compare.py --suite more_workloads compiled $(ARGS)
+
+bench-parallel: .venv/installed-test bytecode
+	$(BIN)/python bench/parallel.py $(ARGS)
 
 bench-symbolic: .venv/installed-test bytecode
 	$(BIN)/python bench/symbolic.py $(ARGS)
