@@ -113,6 +113,9 @@ class _Group:
             return False
         units = sizes.gcd(self.units, other.units)
         common = self.alignment.keys() & other.alignment.keys()
+        # A buffer with partial results is whole only after the last task, however its rows are aligned.
+        if not common.isdisjoint(self.partial | other.partial):
+            return False
         for buffer in common & (self.writes | other.writes):
             units = sizes.gcd(units, self.alignment[buffer], other.alignment[buffer])
         touched = sum(buffer.nbytes for buffer, parts in (self.alignment | other.alignment).items() if parts > 1)

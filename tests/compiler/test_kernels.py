@@ -213,3 +213,16 @@ def test_an_update_at_positions_that_are_computed_from_its_target(size, mode):
     for used in [0], [0, 1], [0, 2], [0, 3]:
         some = lambda x: [update(x)[n] for n in used]
         cotan.tree.map(np.testing.assert_array_equal, cotan.jit(some)(x), interpreted(some, x))
+
+
+@pytest.mark.parametrize("width", [200, 1000])
+def test_a_scatter_whose_tasks_have_partial_results_is_finished_before_it_is_read(width):
+    def update(x, at, updates):
+        numbers = lax.ScatterDimensionNumbers((0, 2), (), (0,), (2,), (0,))
+        y = lax.scatter_add(x, at, jnp.broadcast_to(updates, (5, width, 1, 11)), numbers, mode="clip")
+        return y * 3
+
+    shapes = (2, 7, 1, width), (2, width, 11, 1), (2, 1, width, 1, 1)
+    args = [rng.integers(0, 9, shape).astype(dtype) for shape, dtype in zip(shapes, "fif")]
+    found = cotan.jit(cotan.vmap(update), donate_argnums=0)(*map(jnp.array, args))
+    np.testing.assert_array_equal(found, interpreted(cotan.vmap(update), *args))

@@ -161,7 +161,7 @@ def pool(p, rng, x):
     return small(jnp.where(abs(y.astype("float32")) < 100, y, 0))
 
 
-@operation(3)
+@operation(6)
 def blocks(p, rng, x):
     """A gather or a scatter of windows, with any dimension numbers."""
     if not x.size:
