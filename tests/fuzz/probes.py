@@ -81,7 +81,9 @@ class Operands:
     def __call__(self, name):
         n, ranges = self.matrix[-1], {"u": (0.25, 3.25), "v": (0.25, 3.25), "w": (0.25, 3.25), "t": (0, 1)}
         if name == "i":
-            dtype = _canonical(self.p.rng.choice(["int32", "int8"] if self.portable else ["int32", "int64", "uint32"]))
+            dtype = _canonical(
+                self.p.rng.choice(["int32", "int16"] if self.portable else ["int32", "int8", "int64", "uint32"])
+            )
             return self._special((self.columns,), dtype)
         if name == "n":
             return (self._counts(self.shape, 4) + 1).astype(self.dtype)

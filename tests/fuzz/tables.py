@@ -56,9 +56,11 @@ GROUPS = {
         lax.argmin(x, axis, "int32")
         """),
     "extremes": Group("iuf", "equal", """
-        lax.reduce_max(x, (axis,)); lax.reduce_min(x, (axis,)); lax.cummax(x, axis, flag); lax.cummin(x, axis, flag)
+        lax.cummax(x, axis, flag); lax.cummin(x, axis, flag)
         x.at[i].max(y[0]); x.at[i].min(y[0]); jnp.searchsorted(jnp.sort(x.ravel()), y)
         """, special=True),
+    "largest": Group("iuf", "equal", "lax.reduce_max(x, (axis,)); lax.reduce_min(x, (axis,))", special=True,
+        portable=False),  # JAX loses a NaN in a large array
     "total order": _exact("iuf", _calls(_PRIVATE, "eq_to:xy le_to:xy lt_to:xy") + """
         lax.top_k(x, x.shape[-1] // 2 + 1); lax.approx_max_k(x.astype("float32"), 1)
         """, portable=False),
