@@ -18,6 +18,14 @@ from cotan.toolkit import monitor
 MIB = 1 << 20
 
 
+@pytest.fixture(autouse=True)
+def small_heap():
+    """A sample searches the heap, which earlier tests have filled."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def used():
     gc.collect()
     return np.array([row["used"] for row in monitor.get_capacity_matrix().values()])

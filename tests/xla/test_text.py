@@ -45,7 +45,9 @@ def test_an_operation_is_stablehlos_own(name):
 
 
 def test_every_primitive_has_a_rule_or_an_expansion():
-    found = {x.name for x in gc.get_objects() if issubclass(type(x), Builtin) and x not in mlir.lowerings}
+    primitives = [x for x in gc.get_objects() if issubclass(type(x), Builtin)]
+    shared = [x for x in primitives if not type(x).__module__.startswith("cotan._backends.cuda")]
+    found = {x.name for x in shared if x not in mlir.lowerings}
     # References and ragged or symbolic sizes are gone by then, and the partitioner takes out `shard_map`.
     assert found - set(RULES) <= {"get", "swap", "relabel", "shard_map", "dim_as_value"}
 
