@@ -87,4 +87,6 @@ def differs_from_jax(jaxpr):
             return True
         if name in ("cummax", "cummin") and aval.dtype.name == "float8_e8m0fnu":
             return True  # JAX starts from zero, which is NaN in this type
+        if name == "sort" and any(var.aval.dtype.name.endswith("fnuz") for var in eqn.invars):
+            return True
     return False

@@ -84,8 +84,10 @@ GROUPS = {
         + _calls(_LAX, "cbrt:x acosh:x atan2:xy erf:x erfc:x erf_inv:x"), special=True, portable=False),
     "elementary": Group(_FLOAT, "close", _calls(_LAX, f"{_ELEMENTARY} cbrt:x atan2:xy erf:x erfc:x erf_inv:t")
         + "; lax.acosh(u + 1)", smooth=True),
-    "complex": Group(_COMPLEX, "close", _calls(_LAX, f"{_ELEMENTARY} acosh:u abs:x sign:x div:xy mul:xy"), smooth=True,
+    "complex": Group(_COMPLEX, "close", _calls(_LAX, f"{_ELEMENTARY} acosh:u abs:x div:xy mul:xy"), smooth=True,
         most=2000),
+    "complex slopes": Group(_COMPLEX, "close", "lax.sign(x); lax.acosh(x)", smooth=True, most=2000,
+        portable=False),  # JAX's derivatives are wrong
     "special": Group(_REAL, "close", _calls(_LAX, "lgamma:u digamma:u bessel_i0e:x bessel_i1e:x igamma:uv igammac:uv"),
         smooth=True, most=300, weight=0.4),
     "rare special": Group(_REAL, "close", _calls(_PRIVATE,
