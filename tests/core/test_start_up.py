@@ -62,7 +62,9 @@ def test_a_training_step_imports_neither_ml_dtypes_nor_scipy():
 
 @pytest.mark.parametrize("setting", ["enable", "disable"])
 def test_importing_leaves_the_garbage_collector_as_it_was(setting):
-    program = f"import gc; gc.{setting}(); import cotan; cotan.nn; print(gc.isenabled(), gc.get_freeze_count())"
+    # Python 3.12 starts with some objects frozen.
+    program = f"import gc; gc.{setting}(); frozen = gc.get_freeze_count(); import cotan; cotan.nn; "
+    program += "print(gc.isenabled(), gc.get_freeze_count() - frozen)"
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert printed.split() == [str(setting == "enable"), "0"]
 
