@@ -4,12 +4,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from cotan._core import dtypes
 from cotan._core.array import scalar_like, to_array
 from cotan._core.avals import canonicalize_axis, mapped_aval
 from cotan._core.config import settings
 from cotan._core.sizes import at_most, is_symbolic, max_dim
 from cotan._core.source import with_user_line
-from cotan._core.trace import concrete_value
+from cotan._core.trace import Tracer, concrete_value
 from cotan._core.tree import LEAF, PyTreeDef, leaf_paths, tree_flatten, tree_map, treedef_tuple
 from cotan._core.typing import PyTree
 from cotan.interpreters import batching
@@ -54,18 +57,29 @@ def _bounds(lower: Any, upper: Any) -> tuple[Any, Any]:
     )
 
 
+def _counted_bounds(lower: Any, upper: Any) -> tuple[Any, Any, Any]:
+    """`_bounds`, and the number of steps if that is known. Concrete bounds of any dtype count as `int` of them do."""
+    is_concrete = not any(isinstance(x, Tracer) or is_symbolic(x) for x in (lower, upper))
+    known = concrete_value(lower), concrete_value(upper)
+    lower, upper = _bounds(lower, upper)
+    if any(x is None for x in known) or not (is_concrete or lower.aval.kind in "iu"):
+        return lower, upper, None
+    first, last = (x if is_symbolic(x) else int(x) for x in known)
+    if is_concrete and max(abs(first), abs(last)) <= np.iinfo(dtypes.default_int()).max:
+        lower, upper = to_array(first), to_array(last)
+    return lower, upper, max_dim(last - first, 0)
+
+
 def fori_loop(
     lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: PyTree, *, unroll: int | bool | None = None
 ) -> Any:
     """Run `value = body_fun(i, value)` for each `i` from `lower` up to `upper`, and give the last value.
 
     The bounds may be traced, unless `unroll` is given. Either way the loop can be differentiated in both modes.
+    Concrete bounds are truncated to integers. With traced ones, `i` has their dtype.
     """
     bodies.require_callable("fori_loop", body_fun=body_fun)
-    known = concrete_value(lower), concrete_value(upper)
-    lower, upper = _bounds(lower, upper)
-    first, last = (x if x is None or is_symbolic(x) else int(x) for x in known)
-    length = None if first is None or last is None else max_dim(last - first, 0)
+    lower, upper, length = _counted_bounds(lower, upper)
     if length is None and unroll not in (None, False, 1):
         raise ValueError(
             with_user_line("Can only use `unroll` in `fori_loop` if the loop bounds are statically known.")

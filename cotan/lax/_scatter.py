@@ -1,6 +1,7 @@
 """`scatter` and its kin: write to windows of an array at computed positions.
 
-Updates that meet at one element are applied in the row-major order of the updates.
+Updates that meet at one element are applied in the row-major order of the updates. Narrow floats are combined in
+float32, and rounded once.
 """
 
 import functools
@@ -22,6 +23,7 @@ from cotan.interpreters import ad, batching
 from cotan.lax import _addressing, _arithmetic, _creation, _logic, _shapes, _slicing
 from cotan.lax._addressing import CLIP, FILL_OR_DROP, GatherScatterMode, ScatterDimensionNumbers
 from cotan.lax._builtin import aval_of
+from cotan.lax._elementwise import widen
 from cotan.lax._gather import gather
 from cotan.lax._typed import cast, index_dtype, positions_like, run_on_numpy, zero_unless
 
@@ -130,7 +132,8 @@ class ScatterBase(_addressing.Indexing):
         if self.ufunc is None:
             flat[offsets.reshape(-1)] = updates.reshape(-1)
         else:
-            self.ufunc.at(flat, offsets.reshape(-1), updates.reshape(-1))
+            flat = widen(flat)
+            self.ufunc.at(flat, offsets.reshape(-1), widen(updates).reshape(-1))
         return flat.reshape(operand.shape)
 
     def expand_complex(self, operand: Any, indices: Any, updates: Any, **params: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
 from oracle import assert_close, check, check_error
@@ -306,3 +307,17 @@ def test_outer_products_are_summed_after_the_loop(formula):
     )
     _, backward = loops_in_gradient(functools.partial(f, cotan), w)
     assert w.shape not in [var.aval.shape for var in backward.outvars]
+
+
+@pytest.mark.parametrize("dtype", [float, np.float32, np.int8, np.int32])
+@pytest.mark.parametrize("lower, upper", [(0, 3), (0.5, 2.7), (-1.5, 1.2), (2.5, 2.75)])
+def test_fori_loop_with_bounds_of_any_dtype(dtype, lower, upper):
+    def counted(lib, lower, upper):
+        return lib.lax.fori_loop(lower, upper, lambda i, total: total + 1 + i * 100, np.float32(0))
+
+    bounds = dtype(lower), dtype(upper)
+    assert_close(counted(cotan, *bounds), counted(jax, *bounds))
+    ours, theirs = (lib.jit(functools.partial(counted, lib)) for lib in (cotan, jax))
+    assert_close(ours(*bounds), theirs(*bounds))
+    ours, theirs = (lib.jit(lambda lib=lib: counted(lib, *map(lib.numpy.asarray, bounds))) for lib in (cotan, jax))
+    assert_close(ours(), theirs())

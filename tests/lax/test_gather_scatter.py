@@ -180,3 +180,14 @@ def test_check_bounds_refuses_a_stray_start(transform):
             window(np.arange(4), 3)
     finally:
         cotan.config.update("cotan_check_bounds", previous)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e5m2", "float8_e4m3fn"])
+@pytest.mark.parametrize("name, update, count, exact", [("add", 1 / 16, 3000, 190.5), ("multiply", 3, 3, 81)])
+def test_narrow_floats_are_combined_in_float32(dtype, name, update, count, exact):
+    def combined(x, updates):
+        return getattr(x.at[np.zeros(count, np.int32)], name)(updates)
+
+    args = cotan.numpy.full(2, 3, dtype), cotan.numpy.full(count, update, dtype)
+    for function in combined, cotan.jit(combined):
+        np.testing.assert_array_equal(function(*args), np.float32([exact, 3]).astype(dtype), strict=True)

@@ -92,6 +92,23 @@ def test_tridiagonal_eigenvectors(dtype):
     assert_close((v * w) @ adjoint(v), np.diag(d) + np.diag(e, 1) + np.diag(e.conj(), -1))
 
 
+@pytest.mark.parametrize("holder", [list, np.array, cotan.numpy.array])
+def test_tridiagonal_range_in_an_array(holder):
+    d, e = normal(6), normal(5)
+
+    def selected(ends):
+        ends = holder(ends)
+        return cotan.jit(lambda d, e: linalg.eigh_tridiagonal(d, e, select="i", select_range=ends))(d, e)
+
+    values, vectors = scipy.linalg.eigh_tridiagonal(d, e, select="i", select_range=(1, 3))
+    w, v = selected([1, 3])
+    assert_close(w, values)
+    assert_close(abs(v), abs(vectors))
+    for ends in [1], [1, 2, 3], [3, 1], [-1, 2], [1, 6]:
+        with pytest.raises(ValueError, match="two ascending positions below 6"):
+            selected(ends)
+
+
 @pytest.mark.parametrize("assume_a", ["sym", "her", "pos"])
 def test_solve_reads_one_triangle(assume_a):
     a, b = np.triu(positive(4, 4, dtype="c8")), normal(4, dtype="c8")

@@ -58,7 +58,7 @@ def test_combining(dtype):
         found |= {"sort": lax.sort((x, x[::-1], x[:, ::-1]), num_keys=2), "argmax": lax.argmax(x, 1, "int32")}
         found |= {"dot": lax.dot(x, x.T), "empty": (lax.dot(x[:, :0], x[:0]), lax.reduce_max(x[:0], (0,)))}
         if dtype != "bool":
-            found |= {name: getattr(x.at[at], name)(x[at % 2]) for name in ("add", "subtract", "multiply")}
+            found |= {name: getattr(x.at[at], name)(x[at % 4]) for name in ("add", "subtract", "multiply")}
             found |= {name: getattr(lax, name)(x, (1,)) for name in ("reduce_sum", "reduce_prod")}
             found |= {name: getattr(lax, name)(x, 1, True) for name in ("cumsum", "cummax", "cummin")}
             found["conv"] = lax.conv(x[None], x[None, :, :2], (1,), "SAME")

@@ -183,11 +183,12 @@ def eigh_tridiagonal(
             with_user_line("Selecting by value would give a result of unknown size. Use select='i'.")
         )
     check_option("select", select, "a", "i")
-    first, last = (0, d.size - 1) if select == "a" or select_range is None else map(int, select_range)
-    if select == "i" and (select_range is None or not 0 <= first <= last < d.size):
+    ends = [0, d.size - 1] if select == "a" else [] if select_range is None else list(map(int, select_range))
+    if select == "i" and not (len(ends) == 2 and 0 <= ends[0] <= ends[1] < d.size):
         raise ValueError(
-            with_user_line(f"select_range must be ascending positions below {d.size}, got {select_range}.")
+            with_user_line(f"select_range must be two ascending positions below {d.size}, got {select_range}.")
         )
+    first, last = ends
     # A diagonal matrix of phases takes a complex matrix to a real one.
     is_complex = d.aval.kind == "c"
     w, *vectors = eigh_tridiagonal_p.bind(real(d), lax.abs(e) if is_complex else e, vectors=not eigvals_only)
