@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from cotan._backends.cpu.runtime import caller
 from cotan._core.config import settings
 from cotan._core.errors import JaxRuntimeError
 from cotan._core.primitive import quietly
@@ -93,13 +94,14 @@ class ThreadTransport:
 def run_together(count: int, work: Callable[[int], Any]) -> list[Any]:
     """`work(position)` for each of `count` devices, all at the same time."""
     mail: list[list[Any]] = [[queue.SimpleQueue() for _ in range(count)] for _ in range(count)]
-    overrides = dict(vars(settings))
+    overrides, abandoned = dict(vars(settings)), threading.Event()
 
     def run(position: int) -> Any:
         outer = dict(vars(_device))  # a callback may start a call of its own
         _device.position, _device.mail = position, mail
         if position:
             vars(settings).update(overrides)
+            caller.abandoned = abandoned
         try:
             return work(position)
         finally:
@@ -110,9 +112,11 @@ def run_together(count: int, work: Callable[[int], Any]) -> list[Any]:
             if position:
                 vars(settings).clear()
 
-    others = [_pool().submit(run, position) for position in range(1, count)]
     try:
+        others = [_pool().submit(run, position) for position in range(1, count)]
         return [run(0), *[future.result() for future in others]]
     except _LeftAlone as error:
         errors = [future.exception() for future in others]
         raise next((cause for cause in errors if cause and not isinstance(cause, _LeftAlone)), error) from None
+    finally:
+        abandoned.set()  # after Ctrl-C or an error, this stops the other devices' loops

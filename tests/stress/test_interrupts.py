@@ -25,6 +25,26 @@ LOOPS = {
     "counted": lambda x: lax.cond(x < 0, lambda: x, lambda: lax.fori_loop(0, 2**31 - 1, lambda _, y: counting(y), x)),
     "long": lambda x: lax.cond(x < 0, lambda: x, lambda: lax.fori_loop(0, 2**31 - 1, lambda _, y: jnp.tan(y), x)),
 }
+"""
+ON_A_MESH = """
+import signal
+from cotan import lax
+from cotan.sharding import PartitionSpec as P
+
+def on_each(step, starts):
+    def block(x):
+        x = jnp.where(jnp.array(starts)[lax.axis_index("i")], x, -1)
+        return lax.pmax(lax.while_loop(lambda x: x >= 0, step, x), "i")
+    return jax.shard_map(block, mesh=jax.make_mesh((3,), ("i",)), in_specs=P(), out_specs=P())
+
+LOOPS = {
+    "all": on_each(lambda x: x * 2, [True, True, True]),
+    "the first": on_each(lambda x: x * 2, [True, False, False]),
+    "the last": on_each(lambda x: x * 2, [False, False, True]),
+    "together": on_each(lambda x: lax.psum(x, "i"), [True, True, True]),
+}
+"""
+INTERRUPTING = """
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 for name, loop in LOOPS.items():
     compiled = jax.jit(loop)
@@ -38,5 +58,11 @@ for name, loop in LOOPS.items():
 
 
 def test_endless_loops_can_be_interrupted():
-    lines = python(SOURCE, COTAN_NUM_THREADS="2").splitlines()
+    lines = python(SOURCE + INTERRUPTING, COTAN_NUM_THREADS="2").splitlines()
     assert len(lines) == 8 and all(line.endswith("True") for line in lines), lines
+
+
+def test_every_device_of_a_mesh_is_interrupted():
+    # The process cannot end while a device is still running.
+    lines = python(ON_A_MESH + INTERRUPTING, XLA_FLAGS="--xla_force_host_platform_device_count=3").splitlines()
+    assert len(lines) == 4 and all(line.endswith("True") for line in lines), lines

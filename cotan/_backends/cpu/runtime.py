@@ -8,6 +8,7 @@ to stop, the calling thread, when that last looked for signals).
 import ctypes
 import functools
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -206,13 +207,14 @@ return:
 # A callback or a signal handler that raises leaves its exception set, and the program stops and hands it on.
 _PYTHON = """
 @format = private constant [3 x i8] c"nn\\00"
+@check_in = external global i8
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyGILState_Ensure()
 declare void @PyGILState_Release(i32)
-declare i32 @PyErr_CheckSignals()
 declare ptr @pthread_self()
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
+declare ptr @PyObject_CallNoArgs(ptr)
 declare void @Py_IncRef(ptr)
 declare void @Py_DecRef(ptr)
 
@@ -222,7 +224,7 @@ define internal i32 @stopped(ptr %context) nounwind {{
   ret i32 %status
 }}
 
-; Any thread may poll. The caller's also runs Python's signal handlers, about 15 times a second.
+; Any thread may poll. The caller's also calls `_check_in`, about 15 times a second.
 define i32 @cotan_poll(ptr %context) nounwind {{
 entry:
   %clock = alloca [2 x i64]
@@ -248,7 +250,10 @@ time:
   br i1 %due, label %look, label %done
 look:
   %state = call i32 @PyGILState_Ensure()
-  %found = call i32 @PyErr_CheckSignals()
+  %result = call ptr @PyObject_CallNoArgs(ptr @check_in)
+  call void @Py_DecRef(ptr %result)
+  %raised = icmp eq ptr %result, null
+  %found = sext i1 %raised to i32
   call void @PyGILState_Release(i32 %state)
   %flag = getelementptr ptr, ptr %context, i64 3
   store atomic i32 %found, ptr %flag monotonic, align 4
@@ -392,6 +397,20 @@ class Runtime(NamedTuple):
     helpers: dict[tuple[str, Target], bytes]  # object files
 
 
+class _Caller(threading.local):
+    abandoned: threading.Event | None = None  # set once nobody wants what this thread is computing
+
+
+caller = _Caller()
+
+
+def _check_in() -> None:
+    """Raises to stop a long loop. Signals reach only the main thread, so others have an event."""
+    ctypes.pythonapi.PyErr_CheckSignals()
+    if caller.abandoned is not None and caller.abandoned.is_set():
+        raise KeyboardInterrupt
+
+
 def _immortal(value: Any) -> Any:
     """Workers may still be running while Python shuts down, so their code is never freed."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
@@ -407,7 +426,8 @@ def runtime() -> Runtime:
         texts = [_text(target), *map(helpers.helper_text, helpers.usual(target))]
         entry = {}, linker.compile_texts(texts, target, thread_count())
         disk_cache.write(key, *entry)
-    library = _immortal(linker.link(entry[1][:1], target, {}, (*exported, "call", "cotan_reset")))
+    imports = {"check_in": id(_immortal(_check_in))}
+    library = _immortal(linker.link(entry[1][:1], target, imports, (*exported, "call", "cotan_reset")))
     reset_pool = ctypes.PYFUNCTYPE(None)(library["cotan_reset"])
     reset_pool()
     os.register_at_fork(after_in_child=reset_pool)  # a child has none of the workers, and starts its own
