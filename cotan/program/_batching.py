@@ -42,7 +42,7 @@ def _per_parameter(program: Program, in_axes: Any) -> list[int | None]:
 
 
 def vmap(
-    program: Program,
+    p: Program,
     axis_size: Any,
     in_axes: Any = 0,
     out_axis: int = 0,
@@ -55,11 +55,11 @@ def vmap(
     `in_axes` has the axis's position in each parameter, or None for one that all examples share. It may also be one
     entry for all, or a mapping from the names of the parameters that are batched. Every output gets the axis.
     """
-    check_program(program)
+    check_program(p)
     dim = Dim("batch" if axis_name is None else axis_name, axis_size)
-    dim = any_dim(_free_name(program), dim.extent) if axis_name is None else dim
-    axes = _per_parameter(program, in_axes)
-    inputs = [_with_axis(port, axis, dim) for port, axis in zip(parameters_of(program), axes)]
-    outputs = [_with_axis(port, operator.index(out_axis), dim) for port in outputs_of(program)]
-    batched = vmap_function(lambda *args: program.jaxpr(*args), tuple(axes), out_axis, axis_size=dim.extent)
-    return hooked(staged(program, "vmap", batched, inputs, outputs), hooks, "batch")
+    dim = any_dim(_free_name(p), dim.extent) if axis_name is None else dim
+    axes = _per_parameter(p, in_axes)
+    inputs = [_with_axis(port, axis, dim) for port, axis in zip(parameters_of(p), axes)]
+    outputs = [_with_axis(port, operator.index(out_axis), dim) for port in outputs_of(p)]
+    batched = vmap_function(lambda *args: p.jaxpr(*args), tuple(axes), out_axis, axis_size=dim.extent)
+    return hooked(staged(p, "vmap", batched, inputs, outputs), hooks, "batch")

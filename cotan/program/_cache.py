@@ -74,7 +74,7 @@ class CompilerCache:
 
     def refresh(
         self,
-        program: Program,
+        p: Program,
         options: Options = None,
         source: str = "",
         variant: str = "",
@@ -85,9 +85,9 @@ class CompilerCache:
 
         If more than `max_new_kernels` would have to be compiled, it raises `WorkLimitError`. A failure changes nothing.
         """
-        with self._lock, compiling(program):
+        with self._lock, compiling(p):
             try:
-                return self._refresh(program, options, source, variant, max_new_kernels)
+                return self._refresh(p, options, source, variant, max_new_kernels)
             except Exception as error:
                 error.add_note(f"While refreshing {source!r}, variant {variant!r}. The cache is as it was.")
                 raise

@@ -86,22 +86,22 @@ def _forward(program: Program, wrt: Sequence[int], hooks: Hooks, jvp_rules: Rule
     return hooked(derived if source is program else without_rules(derived), hooks, "jvp")
 
 
-def jvp(program: Program, wrt: Which = None, *, hooks: Hooks = None, jvp_rules: Rules = None) -> Program:
+def jvp(p: Program, wrt: Which = None, *, hooks: Hooks = None, jvp_rules: Rules = None) -> Program:
     """A program from (all primals, the tangents of `wrt` in parameter order) to (the outputs, their tangents).
 
     `wrt` has the positions or names of float parameters, and by default all of them. `jvp_rules` maps an operation's
     name, kind or target to `rule(ctx)`, which gets `Dual`s in `ctx.args` and returns a `Dual`, or just its tangent.
     """
-    return _forward(program, _positions(program, wrt), hooks, jvp_rules, None)
+    return _forward(p, _positions(p, wrt), hooks, jvp_rules, None)
 
 
 def linearize(
-    program: Program, wrt: Which = None, *, hooks: Hooks = None, jvp_rules: Rules = None, vjp_rules: Rules = None
+    p: Program, wrt: Which = None, *, hooks: Hooks = None, jvp_rules: Rules = None, vjp_rules: Rules = None
 ) -> Linearization:
     """`jvp`, with what `pullback` needs to know. Where `vjp_rules` applies, the tangents can only be pulled back."""
-    positions = _positions(program, wrt)
-    derived = hooked(_forward(program, positions, hooks, jvp_rules, vjp_rules), hooks, "linearize")
-    counts = len(program.parameters), len(positions), len(program.outputs), len(program.outputs)
+    positions = _positions(p, wrt)
+    derived = hooked(_forward(p, positions, hooks, jvp_rules, vjp_rules), hooks, "linearize")
+    counts = len(p.parameters), len(positions), len(p.outputs), len(p.outputs)
     return Linearization(derived, tuple(sorted(positions)), positions, *counts)
 
 
@@ -169,18 +169,18 @@ def _gradient(program: Program, wrt: Which, keep: bool, hooks: Hooks, jvp_rules:
 
 
 def grad(
-    program: Program, wrt: Which = None, *, hooks: Hooks = None, jvp_rules: Rules = None, vjp_rules: Rules = None
+    p: Program, wrt: Which = None, *, hooks: Hooks = None, jvp_rules: Rules = None, vjp_rules: Rules = None
 ) -> Program:
     """A program with the same parameters, which gives the gradients of the one scalar output, in the order of `wrt`.
 
     `vjp_rules` maps an operation's name, kind or target to `rule(ctx, cotangent)`, which gets the operands in
     `ctx.args` and returns a cotangent, or None, for each. It takes precedence over `jvp_rules`.
     """
-    return _gradient(program, wrt, False, hooks, jvp_rules, vjp_rules)
+    return _gradient(p, wrt, False, hooks, jvp_rules, vjp_rules)
 
 
 def value_and_grad(
-    program: Program, wrt: Which = None, *, hooks: Hooks = None, jvp_rules: Rules = None, vjp_rules: Rules = None
+    p: Program, wrt: Which = None, *, hooks: Hooks = None, jvp_rules: Rules = None, vjp_rules: Rules = None
 ) -> Program:
     """Like `grad`, but the value comes first."""
-    return _gradient(program, wrt, True, hooks, jvp_rules, vjp_rules)
+    return _gradient(p, wrt, True, hooks, jvp_rules, vjp_rules)

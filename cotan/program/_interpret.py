@@ -1,15 +1,19 @@
 """Running a program over any domain of values, under layers that may step in at any operation."""
 
+import difflib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from cotan import lax
+from cotan._core.jaxpr import all_equations
 from cotan._core.source import with_user_line
+from cotan.interpreters import mlir
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._operations import Kind, Operation
 from cotan.program._program import Program, check_program, precision_of
+from cotan.program._wire.catalogue import NAMES
 
 Handler = Callable[..., Any]
 Layer = Handler | Mapping[Any, Handler]
@@ -81,24 +85,45 @@ class Context:
         chain = [] if ids[position] is None else _view_source(operations, ids[position])
         return chain if chain and chain[-1].kind is Kind.constant and chain[-1].result.aval.kind in "biufc" else []
 
-    def constant(self, position: int) -> np.ndarray | None:
+    def constant(self, i: int) -> np.ndarray | None:
         """The elements of an operand that is a constant, or a broadcast or reshaped one, and otherwise None."""
-        if not (chain := self._chain(position)):
+        if not (chain := self._chain(i)):
             return None
         elements = np.asarray(chain.pop().value)
         for view in reversed(chain):
             elements = view.primitive.reference(elements, **view.params)
         return elements
 
-    def is_zero(self, position: int) -> bool:
+    def is_zero(self, i: int) -> bool:
         """Whether an operand is known to hold nothing but zeros."""
-        return bool(chain := self._chain(position)) and not np.asarray(chain[-1].value).any()
+        return bool(chain := self._chain(i)) and not np.asarray(chain[-1].value).any()
 
 
 def as_layers(layers: Any) -> list[Layer]:
     found = [] if layers is None else list(layers) if isinstance(layers, (list, tuple)) else [layers]
     if not all(callable(layer) or isinstance(layer, Mapping) for layer in found):
         raise TypeError(f"A layer is a function of a Context, or a mapping to such functions, but got {layers!r:.200}.")
+    return found
+
+
+def checked_layers(layers: Any, program: Program) -> list[Layer]:
+    """`as_layers`, refusing a key that is no kind, primitive or target, since its handler would never be called."""
+    check_program(program)
+    found = as_layers(layers)
+    known = {*map(str, Kind), *NAMES, *(primitive.name for primitive in list(mlir.lowerings))}
+    if others := [key for layer in found if isinstance(layer, Mapping) for key in layer if key not in known]:
+        for eqn in all_equations(program.jaxpr.jaxpr):
+            known.add(eqn.params["target"] if eqn.primitive.name == "custom_call" else eqn.primitive.name)
+    for key in others:
+        if key not in known and not (isinstance(key, tuple) and len(key) == 2):
+            near = difflib.get_close_matches(str(key), sorted(known))
+            raise ValueError(
+                with_user_line(
+                    f"The key {key!r:.100} is not the name of a kind, a primitive or a custom call in {program.name}. "
+                    + (f"Did you mean {' or '.join(map(repr, near))}? " if near else "")
+                    + "For a custom call that may be absent, use the key (target, version)."
+                )
+            )
     return found
 
 
@@ -138,7 +163,7 @@ class Stack:
         return [values[id] for id in self.program.outputs]
 
 
-def interpret(program: Program, semantics: Semantics | Sequence[Any]) -> Any:
+def interpret(p: Program, semantics: Semantics | Sequence[Any]) -> Any:
     """Call `semantics.bind(op, args)` for each operation in order, and return `semantics.finish(outputs)`.
 
     In a list, layers come before the semantics. A layer is a function of a `Context`, or a mapping from names and kinds
@@ -149,4 +174,4 @@ def interpret(program: Program, semantics: Semantics | Sequence[Any]) -> Any:
     if not (hasattr(base, "bind") and hasattr(base, "finish")):
         message = f"Semantics need `bind(op, args)` and `finish(outputs)`, which {base!r:.100} lacks."
         raise TypeError(with_user_line(f"{message} End a list of layers with some, such as Evaluate(*inputs)."))
-    return base.finish(Stack(program, as_layers(layers), base.bind).outputs())
+    return base.finish(Stack(p, checked_layers(layers, p), base.bind).outputs())

@@ -10,7 +10,7 @@ from cotan._core.jaxpr import ClosedJaxpr
 from cotan.lax._custom_call import CustomCall, ForwardRule
 from cotan.program._builder import Builder, conformed
 from cotan.program._errors import ErrorKind, ProgramError
-from cotan.program._interpret import Context, Layer, Stack, as_layers
+from cotan.program._interpret import Context, Layer, Stack, as_layers, checked_layers
 from cotan.program._operations import Kind, Operation
 from cotan.program._program import Program, check_program
 from cotan.program._tracing import body_program, body_scope
@@ -106,13 +106,13 @@ def _rule_for_new_body(primitive: CustomCall, params: dict[str, Any]) -> Forward
     return rule
 
 
-def rewrite(program: Program, rules: Layer | Sequence[Layer], *, nested: bool = True) -> Program:
+def rewrite(p: Program, rules: Layer | Sequence[Layer], *, nested: bool = True) -> Program:
     """A program in which handlers have replaced operations. Each returns a value of the same type, or None to copy.
 
     `rules` is a function of a `Context`, a mapping from names and kinds to such functions, or a list of those layers.
     A parameter that is replaced leaves the signature. With `nested`, handlers also see inside loops and calls.
     """
-    rewriter = _Rewriter(program, as_layers(rules), {} if nested else None, False)
+    rewriter = _Rewriter(p, checked_layers(rules, p), {} if nested else None, False)
     return rewriter.builder.finish(rewriter.outputs())
 
 
@@ -124,16 +124,16 @@ def rewrite_steps(program: Program, rules: Any) -> Program:
     return rewriter.builder.finish(rewriter.outputs())
 
 
-def pick(program: Program, *outputs: int | str) -> Program:
+def pick(p: Program, *outputs: int | str) -> Program:
     """The program with only these outputs, given by position or name, and only the operations that they need."""
-    check_program(program)
-    chosen = [program.outputs[program.output_index(which)] for which in outputs]
+    check_program(p)
+    chosen = [p.outputs[p.output_index(which)] for which in outputs]
     needed = set(chosen)
-    for op in reversed(program.operations):
+    for op in reversed(p.operations):
         if op.id in needed or op.kind is Kind.parameter or (op.eqn is not None and op.eqn.effects):
             needed.update((op.id, *op.operands))
-    builder, values = Builder(program.name), dict[int, Value]()
-    for op in program.operations:
+    builder, values = Builder(p.name), dict[int, Value]()
+    for op in p.operations:
         if op.id in needed:
             values[op.id] = builder.copy(op, [values[id] for id in op.operands])
     return builder.finish([values[id] for id in chosen])

@@ -47,8 +47,8 @@ class RuleContext(Context):
         )
         raise ProgramError(ErrorKind.InvalidOperation, message)
 
-    def is_zero(self, position: int) -> bool:
-        return self.zero_tangents[position]
+    def is_zero(self, i: int) -> bool:
+        return self.zero_tangents[i]
 
 
 def _listed(x: Any) -> list[Any]:

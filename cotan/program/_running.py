@@ -78,11 +78,11 @@ def _check_output(number: int, x: Any, aval: Any) -> None:
 class CpuExecutor:
     """A program that is compiled once, for many calls, and for all values of its symbolic sizes."""
 
-    def __init__(self, program: Program) -> None:
-        with compiling(program):
-            is_sized = not any(is_symbolic(*spec.shape) for spec in program.input_specs)
-            self.program = program
-            self._code = dispatch.executable_for(program.jaxpr, name=program.name) if is_sized else None
+    def __init__(self, p: Program) -> None:
+        with compiling(p):
+            is_sized = not any(is_symbolic(*spec.shape) for spec in p.input_specs)
+            self.program = p
+            self._code = dispatch.executable_for(p.jaxpr, name=p.name) if is_sized else None
 
     @classmethod
     def _of(cls, program: Program, code: Executable) -> "CpuExecutor":
@@ -132,6 +132,6 @@ class CpuExecutor:
         return self.launch(inputs)
 
 
-def run_cpu(program: Program, *inputs: Any) -> tuple[Any, ...]:
+def run_cpu(p: Program, *inputs: Any) -> tuple[Any, ...]:
     """Compile a program and run it once. Gives a tuple of its outputs."""
-    return CpuExecutor(program).launch(inputs)
+    return CpuExecutor(p).launch(inputs)

@@ -136,17 +136,17 @@ class Session:
             self._entries[index] = entry
             return Handle(index, self._generations[index])
 
-    def inputs(self, handle: Handle) -> tuple[Descriptor, ...]:
+    def inputs(self, h: Handle) -> tuple[Descriptor, ...]:
         """What each input's buffer must be like."""
-        return self._entry(handle).inputs
+        return self._entry(h).inputs
 
-    def outputs(self, handle: Handle) -> tuple[Descriptor, ...]:
+    def outputs(self, h: Handle) -> tuple[Descriptor, ...]:
         """What each output's buffer must be like."""
-        return self._entry(handle).outputs
+        return self._entry(h).outputs
 
-    def invoke(self, handle: Handle, inputs: Sequence[Any], outputs: Sequence[Any]) -> Status:
+    def invoke(self, h: Handle, inputs: Sequence[Any], outputs: Sequence[Any]) -> Status:
         """Run a program on arrays, or on anything else with the buffer protocol. Only the outputs are written to."""
-        code, arrays = self._entry(handle).executor._code_for(), []
+        code, arrays = self._entry(h).executor._code_for(), []
         with _failing_with(Status.invalid_buffer):
             for kind, buffers, wanted in ("input", inputs, code.in_avals), ("output", outputs, code.out_avals):
                 if len(buffers) != len(wanted):
@@ -159,9 +159,9 @@ class Session:
             code.run(*arrays)
         return Status.ok
 
-    def release(self, handle: Handle) -> None:
+    def release(self, h: Handle) -> None:
         """Free a program's slot. Its handle never works again."""
         with self._lock:
-            self._entry(handle)
-            self._entries[handle.index] = None
-            self._generations[handle.index] += 1
+            self._entry(h)
+            self._entries[h.index] = None
+            self._generations[h.index] += 1

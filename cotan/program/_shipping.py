@@ -49,7 +49,7 @@ def _link(linker: str, code: Path, library: Path) -> None:
 
 
 def build(
-    program: Any,
+    p: Any,
     directory: str | os.PathLike[str],
     *,
     name: str | None = None,
@@ -59,18 +59,18 @@ def build(
 ) -> Built:
     """Write `NAME.h`, `NAME.o` and `libNAME.so`, whose function `NAME_run` runs a program with only the C library.
 
-    `program` is a `Program`, an `Exported`, or the bytes or the path of a stored one. `name` is by default the file's
+    `p` is a `Program`, an `Exported`, or the bytes or the path of a stored one. `name` is by default the file's
     or else the program's. `cpu` and `threads` are as in `CompileOptions`, and `linker` is a C compiler's command.
     """
-    options, target, is_path = CompileOptions(cpu, threads), named_target(cpu), isinstance(program, (str, os.PathLike))
-    name, program = name or (Path(program).stem if is_path else None), as_program(program)
-    name, command = identifier(name or program.name), linker or _default_linker(target)
-    with compiling(program), config.num_threads(options.threads or config.settings.cotan_num_threads):
-        lowering = Lowering(program.jaxpr, (), target)
-        code = standalone.object_file(lowering, name, list(map(largest_byte, program.jaxpr.in_avals)))
+    options, target, is_path = CompileOptions(cpu, threads), named_target(cpu), isinstance(p, (str, os.PathLike))
+    name, p = name or (Path(p).stem if is_path else None), as_program(p)
+    name, command = identifier(name or p.name), linker or _default_linker(target)
+    with compiling(p), config.num_threads(options.threads or config.settings.cotan_num_threads):
+        lowering = Lowering(p.jaxpr, (), target)
+        code = standalone.object_file(lowering, name, list(map(largest_byte, p.jaxpr.in_avals)))
     with tempfile.TemporaryDirectory() as scratch:
         files = [Path(scratch, file) for file in (f"{name}.h", f"{name}.o", f"lib{name}.so")]
-        files[0].write_text(header(program, name, lowering.plan.variables, target.cpu))
+        files[0].write_text(header(p, name, lowering.plan.variables, target.cpu))
         files[1].write_bytes(code)
         if linker or shutil.which(shlex.split(command)[0]):
             _link(command, *files[1:])

@@ -56,15 +56,15 @@ def _kernels(program: Program, backend: str, options: CompileOptions) -> str:
     return f"{listed}\nTemporaries take {prepared.buffer_plan.arena_bytes} bytes."
 
 
-def show(program: Any, backend: str = "cpu", options: CompileOptions | None = None) -> str:
+def show(p: Any, backend: str = "cpu", options: CompileOptions | None = None) -> str:
     """The signature, operations and kernels of a program, which may be in any form that `build` takes."""
-    program = as_program(program)
-    ports: list[tuple[Any, ...]] = [("input", op.name, op.result) for op in program.parameters]
-    ports += [("output", name or n, x) for n, (name, x) in enumerate(zip(program.output_names, program.output_specs))]
+    p = as_program(p)
+    ports: list[tuple[Any, ...]] = [("input", op.name, op.result) for op in p.parameters]
+    ports += [("output", name or n, x) for n, (name, x) in enumerate(zip(p.output_names, p.output_specs))]
     sections = {
-        f"Signature of {printable(program.name)}": table(ports),
-        "Program": "\n".join(_listing(program, {})),
-        "Kernels": _kernels(program, backend, options or CompileOptions()),
+        f"Signature of {printable(p.name)}": table(ports),
+        "Program": "\n".join(_listing(p, {})),
+        "Kernels": _kernels(p, backend, options or CompileOptions()),
     }
     return "\n\n".join(f"{title}\n  " + text.replace("\n", "\n  ") for title, text in sections.items())
 
@@ -90,7 +90,7 @@ def _statements(program: Program, shown: dict[Program, int]) -> Iterator[str]:
         yield f"{own}_{id} -> {own}_out{n}"
 
 
-def to_dot(program: Any) -> str:
+def to_dot(p: Any) -> str:
     """A program's operations as a Graphviz graph, with a box round each loop's or call's body."""
-    program = as_program(program)
-    return "\n  ".join(["digraph {", _label(program.name), *_statements(program, {program: 0})]) + "\n}\n"
+    p = as_program(p)
+    return "\n  ".join(["digraph {", _label(p.name), *_statements(p, {p: 0})]) + "\n}\n"

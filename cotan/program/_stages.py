@@ -134,9 +134,9 @@ def _advance(x: Any, backend: str | None, options: Options, stage: type[S], *wor
     return stage(program, backend, options, job)
 
 
-def lower(x: Any, options: Options = None, *, backend: str | None = None) -> Lowered:
+def lower(p: Any, options: Options = None, *, backend: str | None = None) -> Lowered:
     """Translate a program to the compiler's graph."""
-    return _advance(x, backend, options, Lowered)
+    return _advance(p, backend, options, Lowered)
 
 
 def prepare(x: Any, backend: str | None = None, options: Options = None) -> Prepared:

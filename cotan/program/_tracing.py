@@ -156,7 +156,7 @@ def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
     return [names[position] if position < len(names) else f"arg{position}" for position in range(count)]
 
 
-def from_function(function: Callable[..., Any], *specs: Any, name: str | None = None) -> Program:
+def from_function(f: Callable[..., Any], *specs: Any, name: str | None = None) -> Program:
     """The program of an ordinary Cotan function, whose parameters get the names of the function's.
 
     Each spec is a `Spec`, an example such as an array or a number, or a pytree of those, with a parameter for each
@@ -164,13 +164,13 @@ def from_function(function: Callable[..., Any], *specs: Any, name: str | None = 
     """
     from cotan.tree_util import keystr, tree_flatten_with_path
 
-    builder = Builder(function_name(function) if name is None else name)
+    builder = Builder(function_name(f) if name is None else name)
     args = [
         builder.input(builder._free_name(stem + keystr(path)), as_spec(leaf))
-        for stem, tree in zip(_parameter_names(function, len(specs)), specs)
+        for stem, tree in zip(_parameter_names(f, len(specs)), specs)
         for path, leaf in tree_flatten_with_path(tree)[0]
     ]
     in_tree = tree_flatten(specs)[1]
-    result = call_in(builder, lambda *leaves: function(*in_tree.unflatten(leaves)), args)
+    result = call_in(builder, lambda *leaves: f(*in_tree.unflatten(leaves)), args)
     is_flat_dict = isinstance(result, dict) and all(isinstance(x, Value) for x in result.values())
     return builder.finish(result if is_flat_dict else tree_flatten(result)[0])

@@ -44,10 +44,10 @@ def _steps(ctx: Context) -> list[Any]:
     return [conformed(x, spec, "A result of scan", by_name=False) for x, spec in zip(results, ctx.op.result)]
 
 
-def unroll(program: Program) -> Program:
+def unroll(p: Program) -> Program:
     """The program with each scan, nested ones too, replaced by a copy of its body for each step."""
-    check_program(program)
-    if (size := _unrolled_size(program.jaxpr.jaxpr)) > _MOST_OPERATIONS:
-        message = f"Unrolled, {program.name} would have {size} operations, but the limit is {_MOST_OPERATIONS}."
+    check_program(p)
+    if (size := _unrolled_size(p.jaxpr.jaxpr)) > _MOST_OPERATIONS:
+        message = f"Unrolled, {p.name} would have {size} operations, but the limit is {_MOST_OPERATIONS}."
         raise ProgramError(ErrorKind.SizeOverflow, f"{message} Keep the scan: it compiles to a native loop.")
-    return rewrite(program, lambda ctx: _steps(ctx) if ctx.op.primitive is lax.scan_p else None)
+    return rewrite(p, lambda ctx: _steps(ctx) if ctx.op.primitive is lax.scan_p else None)

@@ -174,6 +174,30 @@ def test_a_rewrite_that_only_looks_keeps_the_fingerprint(loss):
     assert loss.rewrite({"tanh": lambda ctx: 0}, nested=False).fingerprint() == loss.fingerprint()
 
 
+@pytest.mark.parametrize(
+    "key, near", [("tahn", "'tanh'"), ("unarry", "'unary'"), ("my_cal", "'my_call'"), (7, "key 7")]
+)
+def test_a_misspelt_key_is_refused(key, near):
+    p = define("f", [VECTOR], lambda b, v: b.scan(2, v, lambda b, c: [b.custom_call("my_call", 1, c, VECTOR)]))
+    rules = dict.fromkeys(["my_call", "owens_t", cp.Kind.scan, "projection", ("absent", 1)], lambda ctx: None)
+    assert p.rewrite(rules).fingerprint() == p.fingerprint()
+    rules[key] = print
+    for use in lambda: p.rewrite(rules), lambda: p.interpret([rules, cp.Evaluate(X[0])]):
+        with pytest.raises(ValueError, match=near):
+            use()
+
+
+def test_arguments_can_be_given_by_keyword():
+    p = cp.from_function(f=lambda: jnp.float32(2))
+    assert cp.run_cpu(p=p) == cp.CpuExecutor(p=p)() == cp.interpret(p=p, semantics=cp.Evaluate()) == (2,)
+    session = cp.Session()
+    h = session.compile(data=cp.dumps(p=cp.unroll(p=cp.rewrite(p=p, rules={}))))
+    assert not session.inputs(h=h) and session.outputs(h=h)[0].byte_size == 4
+    p = cp.from_function(lambda x: x.sum(), VECTOR)
+    assert cp.lower(p=cp.grad(p=p, wrt=[0])).fingerprint() == cp.lower(p.grad()).fingerprint()
+    assert cp.vmap(p=p, axis_size=2, in_axes=[0]).fingerprint() == p.vmap(2).fingerprint()
+
+
 def test_rewriting_reaches_into_loops(loss):
     def rational(ctx):
         return 1 - 2 / ((ctx.args[0] * 2).exp() + 1)

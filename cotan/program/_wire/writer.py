@@ -262,12 +262,12 @@ def _header(program: Program) -> list[Any]:
     return [stream.MAGIC, *sink.chunks]
 
 
-def dumps(program: Program) -> bytes:
+def dumps(p: Program) -> bytes:
     """The program in the wire format. Equal programs give equal bytes, in any process."""
-    if not isinstance(program, Program):
-        raise TypeError(f"dumps takes a Program, got {type(program).__name__}. Make one with from_function.")
-    with precision_of(program):
-        return b"".join([*_header(program), *Writer(lenient=False).graph(program).pieces({})])
+    if not isinstance(p, Program):
+        raise TypeError(f"dumps takes a Program, got {type(p).__name__}. Make one with from_function.")
+    with precision_of(p):
+        return b"".join([*_header(p), *Writer(lenient=False).graph(p).pieces({})])
 
 
 def fingerprint(program: Program) -> str:

@@ -51,13 +51,13 @@ def _classes(annotation: Any) -> Classes:
     return (annotation if isinstance(annotation, type) and issubclass(annotation, ImplicitArray) else cotan.Array,)
 
 
-def primitive_handler(primitives: Any, precedence: int = 0) -> Callable[[F], F]:
+def primitive_handler(name: Any, precedence: int = 0) -> Callable[[F], F]:
     """Register `handler(primitive, *operands, **params)` for a primitive, its name, or a list of either.
 
     It is called when the operands fit their annotations, and may return `NotImplemented`. The highest `precedence`
     is tried first, then the most specific annotations, then the latest handler.
     """
-    listed = primitives if isinstance(primitives, Iterable) and not isinstance(primitives, str) else [primitives]
+    listed = name if isinstance(name, Iterable) and not isinstance(name, str) else [name]
     names = [x if isinstance(x, str) else x.name for x in listed]
 
     def register(function: F) -> F:
@@ -65,8 +65,8 @@ def primitive_handler(primitives: Any, precedence: int = 0) -> Callable[[F], F]:
         positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         rest = next((_classes(p.annotation) for p in parameters if p.kind is p.VAR_POSITIONAL), None)
         fixed = [_classes(p.annotation) for p in positional[1:] if p.default is p.empty]
-        for name in names:
-            _handlers.setdefault(name, []).insert(0, _Handler(function, fixed, rest, precedence))
+        for key in names:
+            _handlers.setdefault(key, []).insert(0, _Handler(function, fixed, rest, precedence))
         return function
 
     return register

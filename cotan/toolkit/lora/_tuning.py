@@ -75,10 +75,10 @@ def _freezing(tx: Any, specs: Any) -> GradientTransformation:
             return tree_util.tree_map(_no_change, gradient)
         return update if spec == FULL else update._with(w=tree_util.tree_map(_no_change, gradient.w))
 
-    def update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(g: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         params = None if params is None else _trained(specs, params)
-        updates, state = tx.update(_trained(specs, gradients), state, params, **extra)
-        return tree_util.tree_map(joined, specs, updates, gradients), state
+        updates, state = tx.update(_trained(specs, g), state, params, **extra)
+        return tree_util.tree_map(joined, specs, updates, g), state
 
     return GradientTransformation(lambda params: tx.init(_trained(specs, params)), update)
 

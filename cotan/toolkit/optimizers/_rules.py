@@ -17,7 +17,7 @@ Moments = dict[str, Array]
 
 
 class GradientTransformation(NamedTuple):
-    """`init(params)` gives a state, and `update(grads, state, params)` gives the updates and the next state."""
+    """`init(params)` gives a state, and `update(g, state, params)` gives the updates and the next state."""
 
     init: Callable[..., Any]
     update: Callable[..., Any]
@@ -68,12 +68,12 @@ def accumulate(inner: GradientTransformation, steps: int) -> GradientTransformat
     def init(params: Any) -> AccumulationState:
         return AccumulationState(jnp.zeros((), jnp.int32), tree.map(_zeros, params), inner.init(params))
 
-    def update(grads: Any, state: AccumulationState, params: Any = None, **extra: Any) -> tuple[Any, AccumulationState]:
+    def update(g: Any, state: AccumulationState, params: Any = None, **extra: Any) -> tuple[Any, AccumulationState]:
         seen = state.mini_step + 1
         is_due = seen == steps
-        mean = tree.map(lambda old, g: old + (widened(g) - old) / seen.astype(old.dtype), state.mean, grads)
+        mean = tree.map(lambda old, new: old + (widened(new) - old) / seen.astype(old.dtype), state.mean, g)
         updates, advanced = inner.update(mean, state.inner_state, params, **extra)
-        updates = tree.map(lambda u, g: jnp.where(is_due, u, 0).astype(jnp.result_type(g)), updates, grads)
+        updates = tree.map(lambda u, leaf: jnp.where(is_due, u, 0).astype(jnp.result_type(leaf)), updates, g)
         mean = tree.map(lambda x: jnp.where(is_due, 0, x), mean)
         inner_state = tree.map(functools.partial(jnp.where, is_due), advanced, state.inner_state)
         return updates, AccumulationState(seen % steps, mean, inner_state)
@@ -96,22 +96,22 @@ def _optimizer(
             jnp.zeros((), jnp.int32), {name: tree.map(start, params) for name, start in starts.items()}
         )
 
-    def update(grads: Any, state: OptimizerState, params: Any = None, **extra: Any) -> tuple[Any, OptimizerState]:
+    def update(g: Any, state: OptimizerState, params: Any = None, **extra: Any) -> tuple[Any, OptimizerState]:
         if params is None and (needs_params or weight_decay):
-            raise ValueError(with_user_line("This optimiser reads the parameters. Call update(grads, state, params)."))
-        leaves, structure = tree.flatten(grads)
-        params = grads if params is None else params
+            raise ValueError(with_user_line("This optimiser reads the parameters. Call update(g, state, params)."))
+        leaves, structure = tree.flatten(g)
+        params = g if params is None else params
         decayed = tree.broadcast(True if mask is None else mask(params) if callable(mask) else mask, params)
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         count = state.count + (state.count < np.iinfo(np.int32).max).astype(jnp.int32)
         updates, moments = [], []
         columns = map(structure.flatten_up_to, (params, decayed, *(state.moments[name] for name in starts)))
-        for g, p, decays, *old in zip(leaves, *columns):
-            wide = widened(g)
+        for leaf, p, decays, *old in zip(leaves, *columns):
+            wide = widened(leaf)
             u, new = direction(wide, dict(zip(starts, old)), p, count.astype(wide.real.dtype))
             if weight_decay:
                 u = u + jnp.where(decays, weight_decay, 0) * widened(p)
-            updates.append((-jnp.asarray(rate, u.dtype) * u).astype(jnp.result_type(g)))
+            updates.append((-jnp.asarray(rate, u.dtype) * u).astype(jnp.result_type(leaf)))
             moments.append(new)
         trees = {name: structure.unflatten([new[name] for new in moments]) for name in starts}
         return structure.unflatten(updates), OptimizerState(count, trees)

@@ -19,13 +19,13 @@ class QuantMode(enum.Enum):
 
 @dataclass(frozen=True)
 class LocalQ:
-    """Gives each of `shard_count` slices of the first contracted axis scales of its own."""
+    """Gives each of `n` slices of the first contracted axis scales of its own."""
 
-    shard_count: int
+    n: int
 
     def __post_init__(self) -> None:
-        if self.shard_count < 1:
-            raise ValueError(with_user_line(f"LocalQ needs at least one slice, got {self.shard_count}."))
+        if self.n < 1:
+            raise ValueError(with_user_line(f"LocalQ needs at least one slice, got {self.n}."))
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ def _gradient(
     start = batches if far == 0 else cotangent.ndim - len(free)
     numbers = _Numbers((tuple(range(start, start + len(free))), free), (tuple(range(batches)), forward.batch[far]))
     if cfg.local_aqt is not None and free:
-        cotangent, other, numbers = _sliced(cotangent, other, numbers, cfg.local_aqt.shard_count)
+        cotangent, other, numbers = _sliced(cotangent, other, numbers, cfg.local_aqt.n)
         result = _product(cfg, numbers, precision, cotangent, other, context)[0].sum(0)
     else:
         result = _product(cfg, numbers, precision, cotangent, other, context)[0]
