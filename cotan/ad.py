@@ -7,7 +7,7 @@ from cotan import lax
 from cotan._core.source import with_user_line
 from cotan._core.tree import PyTreeDef, leaf_paths, tree_flatten, tree_leaves
 from cotan.lax._convert import convert
-from cotan.lax._state import get_p, is_ref, swap_p
+from cotan.lax._refs import get_p, is_ref, swap_p
 from cotan.tree_util import register_static
 
 __all__ = ["DidntWant", "DontWant", "GradRef", "GradValue"]

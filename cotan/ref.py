@@ -11,7 +11,7 @@ from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer
 from cotan._core.typing import ArrayLike
 from cotan.lax._convert import convert
-from cotan.lax._state import AbstractRef, Cell, get_p, is_ref, not_an_array, swap_p
+from cotan.lax._refs import AbstractRef, Cell, get_p, is_ref, not_an_array, swap_p
 from cotan.numpy import broadcast_to
 
 __all__ = ["AbstractRef", "Ref", "addupdate", "empty_ref", "free_ref", "freeze", "get", "new_ref", "set", "swap"]

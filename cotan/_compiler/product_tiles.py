@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cotan._compiler import elements, sizes
 from cotan._compiler.kernel import Product
 from cotan._compiler.schedule import MAX_TASKS, TASK_CYCLES, Machine
+from cotan._compiler.sizes import parts
 
 LEFT_TILES = 8  # how many register tiles' rows of the left operand are packed at a time
 
@@ -33,13 +34,9 @@ class ProductTiles(NamedTuple):
     right_at: int
 
 
-def _parts(total: int, size: int) -> int:
-    return -(-total // size)
-
-
 def _evened(total: int, most: int, multiple: int = 1) -> int:
     """The size of as few equal parts as possible, none much above `most`."""
-    return multiple * _parts(_parts(total, _parts(total, max(most, 1))), multiple)
+    return multiple * parts(parts(total, parts(total, max(most, 1))), multiple)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,7 +47,7 @@ def _register_tile(rows: int, vectors: int, registers: int, widths: Sequence[int
         height, across = tile
         whole, rest = divmod(vectors, across)
         each = [max(height * n, 8, height + n + 2) + 0.3 * (height + n) for n in (across, rest)]
-        return _parts(rows, height) * (whole * each[0] + bool(rest) * each[1])
+        return parts(rows, height) * (whole * each[0] + bool(rest) * each[1])
 
     heights = [height for height in (8, 6, 4, 3, 2) if height < rows + 2]
     fitting = [(height, across) for height in heights for across in widths if (height + 1) * across < registers]
@@ -63,7 +60,7 @@ def _register_tile(rows: int, vectors: int, registers: int, widths: Sequence[int
 def panel_width(dtype: str, rows: int, columns: int, machine: Machine) -> int:
     """The columns in a register tile."""
     lanes = machine.vector_bytes // elements.BYTES[dtype]
-    return lanes * _register_tile(sizes.estimate(rows), _parts(sizes.estimate(columns), lanes), machine.registers)[1]
+    return lanes * _register_tile(sizes.estimate(rows), parts(sizes.estimate(columns), lanes), machine.registers)[1]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -73,9 +70,9 @@ def tile_product(product: Product, machine: Machine) -> ProductTiles:
     itemsize = elements.BYTES[product.dtype]
     lanes = machine.vector_bytes // itemsize
     widths = (product.panel // lanes,) if product.panel else (4, 3, 2, 1)
-    height, across = _register_tile(rows, _parts(columns, lanes), machine.registers, widths)
+    height, across = _register_tile(rows, parts(columns, lanes), machine.registers, widths)
     width, depth = across * lanes, _evened(terms, 512) if sizes.are_known(product.sizes[3]) else 384
-    cycles = batches * rows * _parts(columns, lanes) * (terms + 8) / 2
+    cycles = batches * rows * parts(columns, lanes) * (terms + 8) / 2
     work = math.prod(product.sizes) // (product.sizes[1] if product.usual_rows else 1)
     wanted = sizes.scaled(cycles / (2 * TASK_CYCLES), work)
     most_tasks = sizes.smaller(wanted, MAX_TASKS) if machine.threads > 1 else 1
@@ -83,22 +80,22 @@ def tile_product(product: Product, machine: Machine) -> ProductTiles:
     # A block of the right operand should fill about half of the second-level cache.
     block = _evened(columns, max(machine.vector_bytes * 8192 // (depth * itemsize), width), width)
     chunk = _evened(rows, 1024, height)
-    while batches * _parts(rows, chunk) * _parts(columns, block) < min(sizes.estimate(most_tasks), 4 * machine.threads):
+    while batches * parts(rows, chunk) * parts(columns, block) < min(sizes.estimate(most_tasks), 4 * machine.threads):
         # Halving the rows packs the right operand once more, and halving the columns reads the left once more.
         if chunk >= 4 * height and (chunk > 2 * block or block == width):
-            chunk = height * _parts(chunk, 2 * height)
+            chunk = height * parts(chunk, 2 * height)
         elif block > width:
-            block = width * _parts(block, 2 * width)
+            block = width * parts(block, 2 * width)
         else:
             break
-    units = math.prod(map(sizes.parts, product.sizes, (1, chunk, block)))
+    units = math.prod(map(parts, product.sizes, (1, chunk, block)))
 
     spread = terms * sizes.estimate(product.right_stride) * itemsize
     packs_right = abs(product.right_stride) > width and spread > (16 << 10 if chunk >= 6 * height else 1 << 20)
     by_columns = len(product.rows) == len(product.summed) == 1 and product.rows[0][1] == 1
     packs_left = by_columns and block > width and depth * product.summed[0][1] * itemsize > 32 << 10
-    left_at = 64 * _parts(depth, 8)
-    right_at = left_at + packs_left * 64 * _parts(LEFT_TILES * height * depth * itemsize, 64)
+    left_at = 64 * parts(depth, 8)
+    right_at = left_at + packs_left * 64 * parts(LEFT_TILES * height * depth * itemsize, 64)
     scratch = right_at + packs_right * depth * block * itemsize
     tasks = sizes.larger(1, sizes.smaller(units, most_tasks))
     return ProductTiles(

@@ -185,8 +185,6 @@ class ShardMap(Builtin):
         return merge(linear, nothing, merge(nonzeros_out, nothing, results))
 
     def batch_axis(self, axis_data: batching.AxisData, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
-        if axis_data.name is None and all(dim is None for dim in dims):
-            return batching.bind_unbatched(self, args, params)
         mesh, jaxpr = params["mesh"], params["jaxpr"]
         split = tuple(name for name in axis_data.spmd_name or () if name in params["manual_axes"])
         (size,) = NamedSharding(mesh, PartitionSpec(split)).shard_shape((axis_data.size,))

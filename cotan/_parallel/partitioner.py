@@ -88,10 +88,8 @@ class Partitioner:
                 state.source = eqn.source_info or outer_source
                 wanted = list(map(self._plan, eqn.outvars))
                 write = getattr(self, f"_write_{eqn.primitive.name}", self._compute)
-                for var, block, layout in zip(eqn.outvars, write(eqn, wanted), wanted, strict=True):
+                for var, block in zip(eqn.outvars, write(eqn, wanted), strict=True):
                     self._forms[var] = {block.layout: block.value}
-                    if eqn.primitive.name == "sharding_constraint":
-                        self._forms[var] = {layout: self._read(var, layout)}
         finally:
             state.source = outer_source
         return list(map(self._read, jaxpr.outvars, layouts))

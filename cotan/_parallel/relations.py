@@ -187,7 +187,7 @@ def _transpose(operands: Sequence[Shape], results: Sequence[Shape], *, permutati
 
 @_rule("iota")
 def _iota(operands: Sequence[Shape], results: Sequence[Shape], **params: Any) -> Relation:
-    return Relation([], [_except(results[0])], None, lambda _, shape: {"shape": shape})
+    return Relation([], [_except(results[0])])
 
 
 @_rule("broadcast_in_dim")

@@ -17,7 +17,7 @@ from cotan._core.trace import Tracer, eval_trace, state
 from cotan._core.tree import PyTreeDef, tree_structure
 from cotan._transforms import jit_arguments as arguments
 from cotan.lax._call import jit_p
-from cotan.lax._state import discharge, takes_refs
+from cotan.lax._refs import discharge, takes_refs
 
 CompilerOptions = dict[str, Any]
 

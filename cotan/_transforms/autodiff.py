@@ -17,7 +17,7 @@ from cotan.interpreters import ad
 from cotan.interpreters import partial_eval as pe
 from cotan.interpreters._tracing import flatten_arrays
 from cotan.lax._convert import convert
-from cotan.lax._state import is_ref
+from cotan.lax._refs import is_ref
 
 ArgNums = int | Sequence[int]
 

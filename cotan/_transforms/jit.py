@@ -32,7 +32,7 @@ from cotan._transforms.jit_misses import report_miss
 from cotan._transforms.jit_shortcut import MISS, make_shortcut, never, plain_shapes
 from cotan.lax._bodies import clear_traces
 from cotan.lax._call import jit_p
-from cotan.lax._state import takes_refs
+from cotan.lax._refs import takes_refs
 
 MAX_TRACES = 2048  # for one function; past this the oldest is forgotten
 

@@ -11,7 +11,7 @@ from cotan._parallel.program import Program, meshes_of, program_for
 from cotan._transforms import jit_arguments as arguments
 from cotan._transforms.ahead_of_time import Compiled, CompilerOptions, Lowered, Placement, Traced
 from cotan._transforms.resharding import described_results
-from cotan.lax._state import takes_refs
+from cotan.lax._refs import takes_refs
 
 
 class _OnMesh:

@@ -22,8 +22,8 @@ from cotan.lax._checks import Assertion, any_nan, first_true
 from cotan.lax._dynamic import dynamic_index_in_dim
 from cotan.lax._lanes import any_lane, select_lanes
 from cotan.lax._out_of_bounds import stray_indices
+from cotan.lax._refs import Cell, get_p, swap_p
 from cotan.lax._replay import DeepInterpreter
-from cotan.lax._state import Cell, get_p, swap_p
 
 __all__ = [
     "Error",

@@ -20,8 +20,8 @@ from cotan._transforms.boundary import api_boundary
 from cotan._transforms.jit import PjitFunction, jit
 from cotan.export._meshes import boundary_shardings, device_count
 from cotan.lax._custom_derivatives import custom_vjp
+from cotan.lax._refs import takes_refs
 from cotan.lax._sized_call import call_for_shapes
-from cotan.lax._state import takes_refs
 
 VERSION = 1
 

@@ -5,6 +5,7 @@ from cotan.lax import (
     _addressing,
     _arithmetic,
     _barrier,
+    _collective_functions,
     _collectives,
     _composite,
     _cond,
@@ -43,6 +44,7 @@ from cotan.lax import (
 from cotan.lax._addressing import *
 from cotan.lax._arithmetic import *
 from cotan.lax._barrier import *
+from cotan.lax._collective_functions import *
 from cotan.lax._collectives import *
 from cotan.lax._composite import *
 from cotan.lax._cond import *
@@ -82,6 +84,7 @@ __all__ = ["linalg"]
 __all__ += _addressing.__all__
 __all__ += _arithmetic.__all__
 __all__ += _barrier.__all__
+__all__ += _collective_functions.__all__
 __all__ += _collectives.__all__
 __all__ += _composite.__all__
 __all__ += _cond.__all__

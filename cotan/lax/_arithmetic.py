@@ -19,8 +19,9 @@ from cotan.interpreters import ad
 from cotan.lax import _formula as F
 from cotan.lax._algorithms import complex_math
 from cotan.lax._convert import convert, requested_dtype
-from cotan.lax._elementwise import ANY, FLOAT, INEXACT, NUMBER, ORDERED, REAL, Elementwise, Linear, broadcast_to
+from cotan.lax._elementwise import ANY, FLOAT, INEXACT, NUMBER, ORDERED, REAL, Elementwise, Linear
 from cotan.lax._formula import Term, where
+from cotan.lax._shapes import broadcast_to
 
 __all__ = [
     "AccuracyMode",

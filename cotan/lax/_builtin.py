@@ -24,7 +24,8 @@ class Builtin(Primitive):
     - `jvp(primals, tangents)`. Or set `linear = True` if the primitive is linear in all its inputs together, or
       `differentiable = False` if its derivative is zero.
     - `transpose(cotangent, *args)`.
-    - `batch(args, dims)`, called when something is batched, or `batch_axis(axis_data, args, dims)`, always called.
+    - `batch(args, dims)`, called when something is batched, or `batch_axis(axis_data, args, dims)`, which is also
+      called whenever the axis has a name, since a collective may use it.
     - `partial_eval(trace, *args)` and `dce(used_outputs, eqn)`, for a primitive that holds a jaxpr.
     - `expand(*args)`: the same computation in simpler primitives. The compiler uses it for every primitive that it
       does not know, and it stands in for a missing `abstract`, `reference`, `jvp`, `transpose` or `batch`.
@@ -35,6 +36,7 @@ class Builtin(Primitive):
     cache_types = True
     linear = False
     differentiable = True
+    has_closures = False  # whether a parameter may hold traced values, so that `batch_axis` is always called
 
     # Whether each output element depends only on the inputs at its own position. `expand` is then traced once, on
     # scalars, and inlined in kernels, so it must bind nothing but elementwise primitives.
@@ -63,7 +65,7 @@ class Builtin(Primitive):
             (ad.primitive_jvps, self.jvp or self._default_jvp()),
             (ad.primitive_transposes, transpose),
             (batching.primitive_batchers, batch),
-            (batching.fancy_primitive_batchers, self.batch_axis),
+            (batching.fancy_primitive_batchers, self.batch_axis and self._batch_if_concerned),
             (pe.custom_partial_eval_rules, self.partial_eval),
             (pe.dce_rules, self.dce),
             (mlir.lowerings, self.expand),
@@ -71,6 +73,13 @@ class Builtin(Primitive):
         for table, rule in rules:
             if rule is not None:
                 table[self] = rule
+
+    def _batch_if_concerned(
+        self, axis_data: batching.AxisData, args: Sequence[Any], dims: Sequence[Any], /, **params: Any
+    ) -> Any:
+        if axis_data.name is None and not self.has_closures and all(dim is None for dim in dims):
+            return batching.bind_unbatched(self, args, params)
+        return self.batch_axis(axis_data, args, dims, **params)
 
     def abstract_eval(self, *avals: Any, **params: Any) -> tuple[Any, frozenset[Any]]:
         if self.abstract is None:

@@ -12,7 +12,7 @@ from cotan._core.primitive import Primitive
 from cotan.interpreters import ad, batching
 from cotan.interpreters import partial_eval as pe
 from cotan.lax._builtin import Builtin
-from cotan.lax._state import discharged, must_discharge, through_values
+from cotan.lax._refs import discharged, must_discharge, through_values
 
 
 @memoised
@@ -94,8 +94,6 @@ class Jit(Builtin):
         jaxpr: ClosedJaxpr,
         **params: Any,
     ) -> Any:
-        if axis_data.name is None and all(dim is None for dim in dims):
-            return batching.bind_unbatched(self, args, params | {"jaxpr": jaxpr})
         batched, dims_out = batching.batch_jaxpr2(jaxpr, axis_data, dims)
         return self.bind(*args, jaxpr=batched, **params), dims_out
 

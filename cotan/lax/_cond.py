@@ -24,7 +24,7 @@ from cotan.lax._builtin import Builtin
 from cotan.lax._call import forward_inputs
 from cotan.lax._convert import convert_element_type
 from cotan.lax._logic import eq, ne
-from cotan.lax._state import discharged, must_discharge, through_values
+from cotan.lax._refs import discharged, must_discharge, through_values
 
 __all__ = ["cond", "cond_p", "switch"]
 
@@ -165,8 +165,6 @@ class Cond(Builtin):
         return [None, *merge(linear, nothing, merge(given, nothing, results))]
 
     def batch_axis(self, axis_data: batching.AxisData, args: Any, dims: Sequence[Any], *, branches: Branches) -> Any:
-        if axis_data.name is None and all(dim is None for dim in dims):
-            return batching.bind_unbatched(self, args, {"branches": branches})
         if dims[0] is None:
             found = zip(*[batching.batch_jaxpr2(branch, axis_data, dims[1:])[1] for branch in branches])
             axes = [next((dim for dim in choices if dim is not None), None) for choices in found]

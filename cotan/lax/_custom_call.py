@@ -205,6 +205,7 @@ class CustomCall(Builtin):
 
     multiple_results = True
     cache_types = False
+    has_closures = True
 
     def get_bind_params(self, params: Params) -> Params:
         if "subfuns" in params:

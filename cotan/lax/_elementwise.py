@@ -12,6 +12,7 @@ from cotan._core.typing import DType, Shape
 from cotan.interpreters import ad, batching
 from cotan.lax._builtin import Builtin
 from cotan.lax._formula import PRIMITIVES, Term
+from cotan.lax._shapes import broadcast_to
 
 # The kinds of dtype that an operand may have; see `dtypes.kind`.
 FLOAT, COMPLEX, INEXACT, INTEGER, BITS = "f", "c", "fc", "iu", "biu"
@@ -40,12 +41,6 @@ def broadcast_shape(name: str, avals: Sequence[ShapedArray]) -> Shape:
     if any(len(choices) > 1 for choices in sizes):
         raise TypeError(f"{name} got incompatible shapes for broadcasting: {listed}.")
     return tuple(min(choices, default=1) for choices in sizes)
-
-
-def broadcast_to(x: Any, shape: Shape) -> Any:
-    """Spread an operand over the shape of the result."""
-    aval = typeof(x)
-    return x if aval.shape == shape else hooks.broadcast_in_dim(x, shape, tuple(range(aval.ndim)))
 
 
 def unbroadcast(cotangent: Any, shape: Shape) -> Any:

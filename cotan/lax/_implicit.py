@@ -39,9 +39,6 @@ class Implicit(Builtin):
         return jaxprs[1](*consts, *operands)
 
     def batch_axis(self, axis_data: batching.AxisData, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
-        if axis_data.name is None and all(dim is None for dim in dims):
-            return batching.bind_unbatched(self, args, params)
-
         def batched(jaxpr: ClosedJaxpr, const_dims: list[Any]) -> ClosedJaxpr:
             axes = const_dims + [0] * (len(jaxpr.invars) - len(const_dims))
             return batching.batch_jaxpr_to(jaxpr, axis_data, axes, [0] * len(jaxpr.outvars))[0]

@@ -12,7 +12,7 @@ from cotan._core.source import with_user_line
 from cotan._core.tree import register_pytree_node, tree_map
 from cotan._core.typing import PyTree
 from cotan.lax._builtin import Builtin
-from cotan.lax._collectives import all_gather, all_to_all, ppermute, psum
+from cotan.lax._collective_functions import all_gather, all_to_all, ppermute, psum
 from cotan.lax._gather import take_rows
 
 __all__ = ["pdot", "precv", "psend", "ragged_all_to_all", "ragged_all_to_all_p"]

@@ -26,8 +26,8 @@ from cotan.lax._bodies import settle
 from cotan.lax._builtin import Builtin
 from cotan.lax._call import dependent_outputs, forward_inputs
 from cotan.lax._loop_rules import SplitBody, jvp_loop, split_body, transpose_loop_body
+from cotan.lax._refs import discharged, is_ref, must_discharge, ref_inputs, through_values
 from cotan.lax._slicing import index_in_dim, stack
-from cotan.lax._state import discharged, is_ref, must_discharge, ref_inputs, through_values
 
 __all__ = ["scan", "scan_p"]
 
@@ -151,8 +151,6 @@ class Scan(Builtin):
         return merge(given, [None] * len(args), results)
 
     def batch_axis(self, axis_data: batching.AxisData, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
-        if axis_data.name is None and all(dim is None for dim in dims):
-            return batching.bind_unbatched(self, args, params)
         jaxpr, sizes = params["jaxpr"], (params["num_consts"], params["num_carry"])
         (consts, carry, xs), (const_dims, carry_dims, x_dims) = split_list(args, *sizes), split_list(dims, *sizes)
         xs = [batching.moveaxis(x, 0, 1) if dim == 0 else x for x, dim in zip(xs, x_dims)]

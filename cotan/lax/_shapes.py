@@ -247,16 +247,23 @@ def inverse_permutation(permutation: Sequence[int]) -> Axes:
     return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
 
 
+def common_shape(*shapes: Shape) -> Shape:
+    """The shape that the given ones broadcast to."""
+    result = max(shapes, key=len, default=())
+    for shape in shapes:
+        lead = len(result) - len(shape)
+        if shape == result[lead:]:
+            continue
+        pairs = list(zip(result[lead:], shape))
+        if any(a != b and a != 1 and b != 1 for a, b in pairs):
+            raise ValueError(with_user_line(f"Incompatible shapes for broadcasting: shapes={list(shapes)}"))
+        result = result[:lead] + tuple(b if a == 1 else a for a, b in pairs)
+    return result
+
+
 def broadcast_shapes(*shapes: ShapeLike) -> Shape:
     """The shape that NumPy's broadcasting makes of the given shapes."""
-    sizes = [1] * max(map(len, shapes), default=0)
-    for shape in shapes:
-        for axis, size in enumerate(canonicalize_shape(shape), len(sizes) - len(shape)):
-            if sizes[axis] == 1:
-                sizes[axis] = size
-            elif size != 1 and size != sizes[axis]:
-                raise ValueError(with_user_line(f"Incompatible shapes for broadcasting: shapes={list(shapes)}"))
-    return tuple(sizes)
+    return common_shape(*map(canonicalize_shape, shapes))
 
 
 def broadcast_in_dim(

@@ -22,7 +22,7 @@ from cotan.lax._bodies import rewired, settle
 from cotan.lax._builtin import Builtin
 from cotan.lax._loop_rules import jvp_loop
 from cotan.lax._reductions import reduce_or
-from cotan.lax._state import discharge, discharged, ref_inputs, takes_refs, through_values
+from cotan.lax._refs import discharge, discharged, ref_inputs, takes_refs, through_values
 
 __all__ = ["while_loop", "while_p"]
 
@@ -124,8 +124,6 @@ class While(Builtin):
         return jvp_loop(primals[cond_nconsts:], tangents[cond_nconsts:], body_jaxpr, body_nconsts, num_carry, bind)
 
     def batch_axis(self, axis_data: batching.AxisData, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
-        if axis_data.name is None and all(dim is None for dim in dims):
-            return batching.bind_unbatched(self, args, params)
         cond, body, sizes = params["cond_jaxpr"], params["body_jaxpr"], (params["cond_nconsts"], params["body_nconsts"])
         cond_dims, body_dims, carry_dims = split_list(dims, *sizes)
         lane_axes = cond.out_avals[0].ndim  # an earlier vmap's lanes stay in front, unless this one adds to them

@@ -11,9 +11,10 @@ import numpy as np
 from cotan._core import dtypes
 from cotan._core.array import typeof
 from cotan.interpreters import ad
-from cotan.lax._elementwise import FLOAT, Elementwise, Rule, broadcast_shape, broadcast_to
+from cotan.lax._elementwise import FLOAT, Elementwise, Rule, broadcast_shape
 from cotan.lax._formula import Term, where
 from cotan.lax._reductions import reduce_max
+from cotan.lax._shapes import broadcast_to
 from cotan.lax._traced_once import traced_once
 from cotan.lax._while import while_loop
 

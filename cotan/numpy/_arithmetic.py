@@ -11,13 +11,13 @@ from cotan._core.array import Array, ArrayImpl, scalar_like
 from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, eval_trace, state
 from cotan._core.typing import ArrayLike
+from cotan.lax._shapes import common_shape
 from cotan.lax._traced_once import traced_once
 from cotan.numpy._promotion import (
     as_array,
     as_arrays,
     broadcast_together,
     check_arraylike,
-    common_shape,
     convert,
     promote_args,
     promote_args_inexact,

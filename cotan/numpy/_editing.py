@@ -17,11 +17,11 @@ from cotan._core.source import with_user_line
 from cotan._core.trace import Tracer, concrete_or_error
 from cotan._core.typing import ArrayLike
 from cotan.lax._convert import convert
-from cotan.lax._shapes import replaced
+from cotan.lax._shapes import common_shape, replaced
 from cotan.numpy._axes import axis_or_flat, axis_tuple, moveaxis, ravel
 from cotan.numpy._conversion import asarray
 from cotan.numpy._index_plan import check_bounds, positions
-from cotan.numpy._promotion import as_array, as_arrays, common_shape
+from cotan.numpy._promotion import as_array, as_arrays
 from cotan.numpy._spans import span_of
 from cotan.numpy._take import along_axis_arguments, integer_indices, take, where, wrapped
 

@@ -9,12 +9,12 @@ from cotan import numpy as jnp
 from cotan._core import dtypes
 from cotan._core.array import Array
 from cotan._core.typing import ArrayLike
+from cotan.lax._shapes import common_shape
 from cotan.lax._traced_once import traced_once
 from cotan.numpy._arithmetic import absolute, imag, require_real
 from cotan.numpy._promotion import (
     as_array,
     as_arrays,
-    common_shape,
     convert,
     promote_args,
     promote_args_inexact,

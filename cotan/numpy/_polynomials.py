@@ -14,14 +14,8 @@ from cotan._core.sizes import is_symbolic, max_dim
 from cotan._core.source import with_user_line
 from cotan._core.trace import concrete_or_error
 from cotan._core.typing import ArrayLike
-from cotan.numpy._promotion import (
-    as_array,
-    common_shape,
-    convert,
-    promote_dtypes,
-    promote_dtypes_inexact,
-    to_inexact_array,
-)
+from cotan.lax._shapes import common_shape
+from cotan.numpy._promotion import as_array, convert, promote_dtypes, promote_dtypes_inexact, to_inexact_array
 
 __all__ = ["poly", "polyadd", "polyder", "polydiv", "polyfit", "polyint", "polymul", "polysub", "polyval", "roots"]
 

@@ -14,9 +14,10 @@ from cotan._core.sharding import with_out_sharding
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike
 from cotan.interpreters.batching import moveaxis
+from cotan.lax._shapes import common_shape
 from cotan.lax._typed import cast
 from cotan.numpy._einsum import contract_labelled
-from cotan.numpy._promotion import as_arrays, common_shape, convert, promote_args, promote_dtypes, reject_out
+from cotan.numpy._promotion import as_arrays, convert, promote_args, promote_dtypes, reject_out
 
 __all__ = ["cross", "dot", "inner", "kron", "matmul", "matvec", "outer", "tensordot", "vdot", "vecdot", "vecmat"]
 

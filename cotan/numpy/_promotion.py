@@ -17,6 +17,7 @@ from cotan._core.config import settings
 from cotan._core.source import warn, with_user_line
 from cotan._core.typing import ArrayLike, DType, DTypeLike, Shape
 from cotan.lax import _convert
+from cotan.lax._shapes import broadcast_to, common_shape
 
 _ABSORBING_KINDS: dict[type, str] = {int: "iufc", float: "fc", complex: "c"}
 
@@ -153,20 +154,6 @@ def promote_dtypes_complex(*args: ArrayLike, name: str = "This function") -> lis
     return _promote(name, args, dtypes.to_complex)
 
 
-def common_shape(*shapes: Shape) -> Shape:
-    """The shape that the given ones broadcast to."""
-    result = max(shapes, key=len, default=())
-    for shape in shapes:
-        lead = len(result) - len(shape)
-        if shape == result[lead:]:
-            continue
-        pairs = list(zip(result[lead:], shape))
-        if any(a != b and a != 1 and b != 1 for a, b in pairs):
-            raise ValueError(with_user_line(f"Incompatible shapes for broadcasting: shapes={list(shapes)}"))
-        result = result[:lead] + tuple(b if a == 1 else a for a, b in pairs)
-    return result
-
-
 def check_rank_promotion(name: str, shapes: Sequence[Shape]) -> None:
     """Warn or fail if `jax_numpy_rank_promotion` asks for that and the non-scalar shapes differ in rank."""
     policy = settings.jax_numpy_rank_promotion
@@ -188,14 +175,7 @@ def _match_ranks(name: str, arrays: list[Array]) -> list[Array]:
         return arrays
     check_rank_promotion(name, shapes)
     common_shape(*shapes)
-    return [
-        x if len(shape) in (0, rank) else _stretch(x, (1,) * (rank - len(shape)) + shape)
-        for x, shape in zip(arrays, shapes)
-    ]
-
-
-def _stretch(x: Array, shape: Shape) -> Array:
-    return lax.broadcast_in_dim(x, shape, tuple(range(len(shape) - x.aval.ndim, len(shape))))
+    return [x if len(shape) in (0, rank) else lax.broadcast_to_rank(x, rank) for x, shape in zip(arrays, shapes)]
 
 
 def promote_shapes(name: str, *args: ArrayLike) -> list[Array]:
@@ -207,7 +187,7 @@ def broadcast_together(name: str, *args: ArrayLike) -> list[Array]:
     """The arguments, all broadcast to one shape."""
     arrays = as_arrays(name, *args)
     shape = common_shape(*[x.aval.shape for x in arrays])
-    return [x if x.aval.shape == shape else _stretch(x, shape) for x in arrays]
+    return [broadcast_to(x, shape) for x in arrays]
 
 
 def promote_args(name: str, *args: ArrayLike) -> list[Array]:
@@ -235,7 +215,7 @@ def promote_pair(name: str, x: ArrayLike, y: ArrayLike) -> Sequence[Array]:
                 if a.ndim == b.ndim or not a.ndim or not b.ndim:
                     return x, y
                 if a.shape[-b.ndim :] == b.shape and settings.jax_numpy_rank_promotion == "allow":
-                    return x, _stretch(y, (1,) * (a.ndim - b.ndim) + b.shape)
+                    return x, lax.broadcast_to_rank(y, a.ndim)
                 return _match_ranks(name, [x, y])
         elif (aval := _literal_type(type(y), a.dtype)) is not None:
             return x, _literal(y, aval)

@@ -18,19 +18,12 @@ from cotan._core.typing import ArrayLike
 from cotan.lax._addressing import FILL_OR_DROP, GatherScatterMode
 from cotan.lax._convert import convert
 from cotan.lax._creation import zeros
-from cotan.lax._shapes import replaced, without
+from cotan.lax._shapes import common_shape, replaced, without
 from cotan.numpy._axes import axis_or_flat, moveaxis, ravel
 from cotan.numpy._creation import static_int
 from cotan.numpy._index_plan import check_bounds, positions
 from cotan.numpy._indexing import get
-from cotan.numpy._promotion import (
-    as_array,
-    as_arrays,
-    common_shape,
-    promote_dtypes,
-    promote_shapes,
-    reject_out,
-)
+from cotan.numpy._promotion import as_array, as_arrays, promote_dtypes, promote_shapes, reject_out
 
 __all__ = ["choose", "compress", "extract", "take", "take_along_axis", "where"]
 

@@ -10,7 +10,8 @@ from cotan._core.array import Array
 from cotan._core.source import with_user_line
 from cotan._core.typing import Shape
 from cotan._transforms.vmap import vmap
-from cotan.numpy._promotion import check_rank_promotion, common_shape
+from cotan.lax._shapes import common_shape
+from cotan.numpy._promotion import check_rank_promotion
 
 __all__ = ["vectorize"]
 

@@ -17,7 +17,7 @@ from cotan._core.primitive import Primitive, quietly
 from cotan._core.sharding import ambiguity_allowed
 from cotan._core.source import Source, user_source, without_user_line
 from cotan._core.trace import Tracer
-from cotan.lax._state import is_ref
+from cotan.lax._refs import is_ref
 from cotan.program._errors import ErrorKind, ProgramError
 from cotan.program._naming import result_names
 from cotan.program._operations import Kind, Operation, kind_of

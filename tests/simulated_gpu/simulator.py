@@ -120,7 +120,7 @@ class _Stretch:
     """Instructions that run in a row. `together` threads must have arrived first; 0 stands for a whole block."""
 
     def __init__(self, together=1):
-        self.together, self.code, self.names, self.written = together, [], set(), set()
+        self.together, self.code, self.written = together, [], set()
         self.test = self.target = None
 
 
@@ -218,7 +218,7 @@ class _Run:
 
     def call(self, name, arguments):
         function, callers = self.module.function(name), self.active
-        registers = dict(zip(function.parameters, arguments, strict=True))
+        registers = _Registers(zip(function.parameters, arguments, strict=True))
         self.run(function, registers)
         self.active = callers
         return registers["func_retval0"]
@@ -269,7 +269,6 @@ class _Registers(dict):
 class Module:
     def __init__(self, ptx):
         self._texts = {name: parts for name, *parts in _FUNCTION.findall(re.sub(r"//.*", "", ptx))}
-        self.names = set(self._texts)
         self.function = functools.cache(lambda name: _Function(*self._texts[name]))
 
     def launch(self, name, blocks, threads, args, allocations):

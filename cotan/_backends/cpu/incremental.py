@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cotan._backends.cpu import linker
 from cotan._backends.cpu.executable import Details, Lowering
 from cotan._backends.cpu.ir import Function
+from cotan._backends.cpu.linker import Library
 from cotan._backends.cpu.program_code import Module, ModuleWriter
 from cotan._backends.cpu.target import Target
 from cotan._compiler import steps
@@ -29,14 +30,6 @@ def fingerprint(step: steps.Call | steps.Multiply) -> str:
 
 def entry_name(step: steps.Call | steps.Multiply) -> str:
     return f"{'kernel' if isinstance(step, steps.Call) else 'product'}_{fingerprint(step)[:32]}"
-
-
-class Library(dict[str, int]):
-    """Addresses by name. It keeps its code alive, and the code that that calls."""
-
-    def __init__(self, addresses: Mapping[str, int], kept: Sequence[Any]) -> None:
-        super().__init__(addresses)
-        self._kept = kept
 
 
 class Loaded(NamedTuple):
@@ -132,11 +125,10 @@ class NamedLowering(Lowering):
     @functools.cached_property
     def library(self) -> Library:
         imports = {name: loaded.library[name] for name, loaded in self.reused.items()}
-        own = self.defined()
         with linker.lock:
-            linked = self._timed("link", self._link, *self.compiled, imports, own)
-        names = ["entry", *own, *["measure"] * bool(self.plan.variables)]
-        return Library({name: linked[name] for name in names}, [linked, *self.reused.values()])
+            linked = self._timed("link", self._link, *self.compiled, imports, self.defined())
+        linked.needs = [loaded.library for loaded in self.reused.values()]
+        return linked
 
     def load(self) -> tuple[Details, Library]:
         return self.compiled[0], self.library

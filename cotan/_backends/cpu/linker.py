@@ -42,10 +42,11 @@ def _jit(target: Target, generation: int) -> Any:
 
 
 class Library(dict[str, int]):
-    """The address of each export, by name. The code lives as long as this does."""
+    """The address of each export, by name. The code lives as long as this does, and so do the libraries in `needs`."""
 
     def __init__(self, tracker: Any, jit: Any, exports: Sequence[str]) -> None:
         super().__init__({name: tracker[name] for name in exports})
+        self.needs: list[Library] = []
         # The tracker must go before its loader, and neither at exit, when other threads may still be running the code.
         weakref.finalize(self, lambda tracker, jit: tracker.close(), tracker, jit).atexit = False
 

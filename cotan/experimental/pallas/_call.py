@@ -23,7 +23,7 @@ from cotan.experimental.pallas._schedule import Grid, schedule
 from cotan.experimental.pallas._specs import GridSpec, NoBlockSpec, no_block_spec
 from cotan.lax._bodies import rewired
 from cotan.lax._convert import convert
-from cotan.lax._state import is_ref
+from cotan.lax._refs import is_ref
 from cotan.ref import new_ref
 
 

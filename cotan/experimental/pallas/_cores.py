@@ -18,7 +18,7 @@ from cotan._transforms.jit import jit
 from cotan.experimental.pallas._blocks import INDEX
 from cotan.experimental.pallas._call import call_on_refs
 from cotan.experimental.pallas._refs import empty_ref_like
-from cotan.lax._state import is_ref
+from cotan.lax._refs import is_ref
 from cotan.ref import freeze, new_ref
 
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from cotan._core import dtypes
 from cotan._core.avals import ShapedArray
-from cotan.lax._state import AbstractRef
+from cotan.lax._refs import AbstractRef
 
 
 @dataclasses.dataclass(frozen=True)

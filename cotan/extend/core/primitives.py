@@ -31,7 +31,7 @@ _NAMES = {
     "cotan.lax._messages": "ragged_all_to_all_p",
     "cotan.lax._placement": "sharding_constraint_p",
     "cotan.lax._remat": "name_p remat_p",
-    "cotan.lax._state": "get_p swap_p",
+    "cotan.lax._refs": "get_p swap_p",
     "cotan.lax._threefry": "threefry2x32_p",
     "cotan.random._gamma": "random_gamma_p",
     "cotan.random._primitives": "random_bits_p random_fold_in_p random_seed_p random_split_p",

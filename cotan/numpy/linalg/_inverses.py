@@ -10,6 +10,7 @@ from cotan._core.array import Array
 from cotan._core.avals import canonicalize_axis
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
+from cotan.lax._shapes import common_shape
 from cotan.lax.linalg import _lu
 from cotan.lax.linalg._base import batch_as_columns
 from cotan.lax.linalg._matrix import (
@@ -17,7 +18,7 @@ from cotan.lax.linalg._matrix import (
     eye,
     stretch,
 )
-from cotan.numpy._promotion import as_array, common_shape, promote_dtypes_inexact, to_inexact_array
+from cotan.numpy._promotion import as_array, promote_dtypes_inexact, to_inexact_array
 
 
 def square_matrix(name: str, a: ArrayLike) -> Array:

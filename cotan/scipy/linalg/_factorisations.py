@@ -9,6 +9,7 @@ from cotan._core.array import Array
 from cotan._core.sizes import min_dim
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike
+from cotan.lax._shapes import common_shape
 from cotan.lax.linalg._lu import permute_rows
 from cotan.lax.linalg._matrix import (
     adjoint,
@@ -34,13 +35,7 @@ from cotan.lax.linalg._matrix import (
 )
 from cotan.lax.linalg._qr import geqp3_p, geqrf_p
 from cotan.lax.linalg._tridiagonal import eigh_tridiagonal_p
-from cotan.numpy._promotion import (
-    as_arrays,
-    common_shape,
-    promote_dtypes_complex,
-    promote_dtypes_inexact,
-    to_inexact_array,
-)
+from cotan.numpy._promotion import as_arrays, promote_dtypes_complex, promote_dtypes_inexact, to_inexact_array
 from cotan.numpy.linalg._inverses import square_matrix
 from cotan.scipy._arguments import check_option
 

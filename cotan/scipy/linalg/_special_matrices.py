@@ -12,8 +12,9 @@ from cotan._core.array import Array
 from cotan._core.source import with_user_line
 from cotan._core.typing import ArrayLike, DTypeLike
 from cotan.lax._algorithms.fourier import roots_of_unity
+from cotan.lax._shapes import common_shape
 from cotan.lax.linalg._matrix import as_column, as_row, conj, eye, join, offsets, padded, stretch, where
-from cotan.numpy._promotion import as_array, common_shape, promote_dtypes, to_inexact_array
+from cotan.numpy._promotion import as_array, promote_dtypes, to_inexact_array
 from cotan.scipy._arguments import check_option
 
 
