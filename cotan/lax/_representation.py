@@ -22,7 +22,7 @@ __all__ = ["mulhi", "mulhi_p", "nextafter", "nextafter_p", "reduce_precision", "
 def _nextafter(x: Term, target: Term) -> Term:
     word = np.dtype(f"uint{8 * x.dtype.itemsize}") if x.info.bits >= 8 else np.dtype("uint4")
     bits, sign = x.view(word), 1 << (x.info.bits - 1)
-    if x.info.min > 0:  # a type that has no sign
+    if float(x.info.min) > 0:  # a type that has no sign
         stepped = where(target > x, bits + 1, bits - 1)
     else:
         stepped = where((target > x) == (x > 0), bits + 1, bits - 1)

@@ -87,6 +87,10 @@ def differs_from_jax(jaxpr):
             return True
         if name in ("cummax", "cummin") and aval.dtype.name == "float8_e8m0fnu":
             return True  # JAX starts from zero, which is NaN in this type
+        if name == "nextafter" and aval.dtype.name == "float8_e8m0fnu":
+            return True
+        if name == "sqrt" and aval.dtype.name.startswith(("float4", "float6")):
+            return True  # these have no NaN, so the root of a negative number is a zero of either sign
         if name == "sort" and any(var.aval.dtype.name.endswith("fnuz") for var in eqn.invars):
             return True
     return False

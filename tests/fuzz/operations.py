@@ -263,8 +263,10 @@ def random_bits(p, rng, x):
     return small(cotan.random.bits(key, x.shape, rng.choice(["uint8", "uint16", "uint32"])))
 
 
-def _collective(rng, x, name, size):
+def _collective(rng, x, name, size, portable):
     x = _wide(x.real if kind(x) == "c" else x)
+    if portable:  # JAX's all_to_all gives a wrong shape for an operand that is not mapped
+        x = x + lax.axis_index(name).astype(x.dtype)
     choices = [
         lambda: rng.choice([lax.psum, lax.pmax, lax.pmin])(x, name) - x,
         lambda: lax.ppermute(x, name, list(enumerate(rng.sample(range(size), size)))),
@@ -288,7 +290,7 @@ def named_axis(p, rng, x):
     def body(block):
         inner = Builder(seed, [block], p.limit, 1, longest=p.longest).run(steps)
         y = inner.values[-1]
-        return _collective(inner.rng, y if y.ndim else y[None], name, size)
+        return _collective(inner.rng, y if y.ndim else y[None], name, size, p.portable)
 
     x = p.shaped(
         (*x.shape[:axis], size * (x.shape[axis] // size + 1) if p.mesh else size, *x.shape[axis + 1 :]), x.dtype

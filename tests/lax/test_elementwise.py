@@ -155,6 +155,13 @@ def test_nextafter_at_the_edges(dtype):
         np.testing.assert_array_equal(np.asarray(function(x, y)).astype(np.float32), expected)
 
 
+def test_nextafter_in_the_type_that_has_only_powers_of_two():
+    x, y = np.meshgrid(*[2.0 ** np.arange(-127, 128, 2)] * 2)
+    for function in (lax.nextafter, cotan.jit(lax.nextafter)):
+        found = function(x.astype("float8_e8m0fnu"), y.astype("float8_e8m0fnu"))
+        np.testing.assert_array_equal(np.asarray(found).astype(float), x * 2 ** np.sign(y - x))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_reduce_precision(dtype):
     x = np.concatenate([np.random.default_rng(0).normal(size=200) * 3, [0, np.inf, np.nan, 1.5, 2.5, 250]]).astype(
