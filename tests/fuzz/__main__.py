@@ -24,6 +24,7 @@ def parse():
     parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="that of the first program")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many worker processes")
     parser.add_argument("--failures", type=int, default=1, help="how many failures to stop at")
+    parser.add_argument("--gpu", action="store_true", help="the simulated one, unless COTAN_TEST_GPU=1")
     parser.add_argument("--plant", choices=FAULTS, help="a fault to put into the compiler first")
     return parser.parse_args()
 
@@ -39,7 +40,7 @@ class Campaign:
             for seed in self.seeds:
                 if time.monotonic() > self.deadline or len(self.failed) >= self.options.failures:
                     return
-                case = cases.draw(seed)
+                case = cases.draw(seed, self.options.gpu)
                 outcome = worker.run(case)
                 with self.lock:
                     if outcome.kind:

@@ -99,9 +99,9 @@ def _settings(rng):
     )
 
 
-def draw(seed):
+def draw(seed, gpu=False):
     rng = random.Random(seed)
-    settings, limit = _settings(rng), rng.choices([20, 300, 5000, _LARGE], [25, 40, 31, 4])[0]
+    settings, limit = _settings(rng)._replace(gpu=gpu), rng.choices([20, 300, 5000, _LARGE], [25, 40, 31, 4])[0]
     inputs = [random_programs.random_type(rng, limit) for _ in range(rng.randint(1, 3))]
     names = rng.choices(_WHOLE, k=rng.choices(range(1, 7), [27, 30, 22, 11, 6, 4])[0])
     if rng.random() < 0.35:
@@ -126,11 +126,13 @@ def draw(seed):
             settings._replace(oracle=""),
         )
         limit = max(math.prod(shape) for shape, _ in inputs) + 100
-    elif mode == "mesh":
+    elif mode == "mesh" and not gpu:
         inputs = [(tuple(rng.choice([2, 4, 6, 8, 12]) for _ in shape[:3]), dtype) for shape, dtype in inputs]
         names.insert(rng.randint(0, len(names)), rng.choice(["constrain", "named_axis"]))
         settings, limit = settings._replace(mesh=rng.choice(_MESHES)), rng.randint(1000, 2000)
     elif mode == "eager":
         settings = settings._replace(eager=True, donate=False)
+    if gpu:
+        settings = settings._replace(target="host", threads=1, oracle="")
     steps = tuple((name, rng.randrange(10**6)) for name in names)
     return Case(tuple(inputs), steps, limit, base=settings, **more)

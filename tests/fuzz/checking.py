@@ -40,6 +40,7 @@ class Settings(NamedTuple):
     fence: str = "end"
     fence_temporaries: bool = False
     oracle: str = ""  # "jax" or "untransformed", which judges as well as the interpreter
+    gpu: bool = False  # the simulated one, or with COTAN_TEST_GPU=1 the machine's own
 
     def jit(self, function, donated=0):
         options = {"symbolic_shapes": self.symbolic} if self.symbolic else None
@@ -112,7 +113,7 @@ def _traced(function, args):
 
 
 def _interpreted(function, args):
-    with config.interpret(True):
+    with config.interpret(True), cotan.default_device(cotan.devices("cpu")[0]):
         return cotan.tree.map(np.asarray, function(*map(cotan.numpy.asarray, args)))
 
 
@@ -127,6 +128,21 @@ def _on_jax(function, args, x64):
 
 
 @contextlib.contextmanager
+def _on_gpu(miniature):
+    import pytest
+    import simulated_gpu.machine
+
+    with simulated_gpu.gpus(), cotan.default_matmul_precision("highest"), pytest.MonkeyPatch.context() as patch:
+        if miniature:
+            simulated_gpu.machine.shrunken(patch, 1)
+        try:
+            yield
+        except NotImplementedError as error:
+            if "CPU" not in str(error):  # or else it is one of the few operations that a GPU refuses
+                raise
+
+
+@contextlib.contextmanager
 def applied(settings):
     with contextlib.ExitStack() as stack:
         for context in (
@@ -136,7 +152,7 @@ def applied(settings):
             cotan.enable_x64(settings.x64),
             config.cpu_target(settings.target),
             config.num_threads(settings.threads),
-            fences(settings.fence, settings.fence_temporaries),
+            _on_gpu(settings.miniature) if settings.gpu else fences(settings.fence, settings.fence_temporaries),
             *[mock.patch.multiple(owner, **values) for owner, values in _MINIATURE if settings.miniature],
         ):
             stack.enter_context(context)

@@ -116,6 +116,8 @@ def _on_integers(name, options, dtype):
         count = (lambda n: n & 31) if "wrap" in options else (lambda n: np.minimum(n, 32))
         shift = (lambda x, n: x << n >> 32) if "l" in options else operator.rshift
         return lambda a, b, n: shift(b.astype("u8") << 32 | a, count(n)).astype(U32), [U32] * 3
+    if "relu" in options:
+        return lambda a, b: np.maximum({"min": np.minimum, "max": np.maximum}[name](a, b), 0), [dtype] * 2
     assert not options, (name, options)
     function, *counts = {
         "div": (lambda a, b: (a - np.fmod(a, b)) // b, 2, 0),
