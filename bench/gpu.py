@@ -1,16 +1,18 @@
 #!/usr/bin/env python3
 """Compare Cotan with JAX on one GPU, and with the card's own limits.
 
-    gpu.py [NAME ...] [--peer-python PATH] [--simulated]
+    gpu.py [NAME ...] [--peer-python PATH] [--at-once N] [--simulated]
 
 Each program runs in a fresh process for each library, with empty caches. `run` and `first` are JAX's time over Cotan's.
 A result that differs from JAX's fails the run; a target that is missed is marked. With --simulated, tiny programs run
-on the tests' simulated GPU against JAX on the CPU: that shows that this works, and its times mean nothing.
+on the tests' simulated GPU against JAX on the CPU: that shows that this works, and its times mean nothing. With
+--at-once, the processes of so many programs start and make their arguments together; they are still timed one at a time.
 """
 
 import argparse
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import statistics
@@ -28,6 +30,7 @@ TOLERANCE = 2e-2  # of the largest magnitude in each output, since bfloat16 and 
 SAMPLE = 1 << 16  # elements of each output that are compared
 GEMM = {"cublasCreate_v2": "p", "cublasSetStream_v2": "pp", "cublasGemmEx": "piiiiippiipiippiiii"}
 SMALL = os.environ.get("BENCH_SMALL") == "1"
+READY = "ready"
 
 
 def seconds_per_call(call, wait):
@@ -85,6 +88,8 @@ def measure(name, outputs):
         args[0], result = function(*args)
         return result
 
+    print(READY, flush=True)
+    input()
     start = time.perf_counter()
     results = jax.tree.leaves(jax.block_until_ready(call()))
     found = {"first": time.perf_counter() - start, "device": jax.devices()[0].device_kind}
@@ -98,26 +103,48 @@ def measure(name, outputs):
     return found
 
 
-def child(python, library, name, outputs, simulated):
-    with tempfile.TemporaryDirectory() as cache:
-        env = os.environ | {"BENCH_LIBRARY": library, "XDG_CACHE_HOME": cache, "CUDA_CACHE_PATH": cache}
-        env |= {"BENCH_SMALL": "1", "JAX_PLATFORMS": "cpu"} if simulated else {"JAX_PLATFORMS": "cuda"}
-        flags = ["--simulated"] * (simulated and library == "cotan")
-        done = subprocess.run(
-            [python, __file__, *flags, "--measure", name, outputs], env=env, capture_output=True, text=True
-        )
-    if done.returncode:
-        raise RuntimeError(f"{library}: {' '.join(done.stderr.strip().splitlines()[-2:])}")
-    return json.loads(done.stdout.splitlines()[-1])
+class Child:
+    """A process that prepares one program for one library, and waits to be told to time it."""
+
+    def __init__(self, library, name, options):
+        self.library, self.folder = library, tempfile.TemporaryDirectory()
+        self.outputs, self.errors = Path(self.folder.name, "outputs.npz"), Path(self.folder.name, "errors")
+        env = os.environ | dict.fromkeys(["XDG_CACHE_HOME", "CUDA_CACHE_PATH"], self.folder.name)
+        env |= {"BENCH_LIBRARY": library, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        env |= {"BENCH_SMALL": "1", "JAX_PLATFORMS": "cpu"} if options.simulated else {"JAX_PLATFORMS": "cuda"}
+        python = sys.executable if library == "cotan" else options.peer_python
+        flags = ["--simulated"] * (options.simulated and library == "cotan")
+        with self.errors.open("w") as errors:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors, "text": True}
+            self.process = subprocess.Popen(
+                [python, __file__, *flags, "--measure", name, self.outputs], env=env, **pipes
+            )
+
+    def wait_until_ready(self):
+        next((line for line in self.process.stdout if line.strip() == READY), None)
+
+    def measure(self):
+        output = self.process.communicate("\n")[0]
+        if self.process.returncode:
+            raise RuntimeError(f"{self.library}: {' '.join(self.errors.read_text().strip().splitlines()[-2:])}")
+        return json.loads(output.splitlines()[-1])
 
 
-def compare(name, options):
-    with tempfile.TemporaryDirectory() as folder:
-        sides = {"cotan": sys.executable, "jax": options.peer_python}
-        found = [child(python, side, name, f"{folder}/{side}.npz", options.simulated) for side, python in sides.items()]
-        for ours, theirs in zip(*[np.load(f"{folder}/{side}.npz").values() for side in sides], strict=True):
-            if ours.shape != theirs.shape or not np.abs(ours - theirs).max() <= TOLERANCE * np.abs(theirs).max():
-                raise RuntimeError("the results differ")
+def prepared(names, options):
+    """Each name with its two processes. No other process is busy meanwhile."""
+    for first in range(0, len(names), options.at_once):
+        batch = names[first : first + options.at_once]
+        pairs = {name: [Child(library, name, options) for library in ("cotan", "jax")] for name in batch}
+        for child in itertools.chain(*pairs.values()):
+            child.wait_until_ready()
+        yield from pairs.items()
+
+
+def compare(pair):
+    found = [child.measure() for child in pair]
+    for ours, theirs in zip(*[np.load(child.outputs).values() for child in pair], strict=True):
+        if ours.shape != theirs.shape or not np.abs(ours - theirs).max() <= TOLERANCE * np.abs(theirs).max():
+            raise RuntimeError("the results differ")
     return found
 
 
@@ -129,6 +156,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--peer-python", default=sys.executable, help="an interpreter that has JAX for CUDA")
+    parser.add_argument("--at-once", type=int, default=1, help="each takes about 4 GB, on the host and on the GPU")
     parser.add_argument("--simulated", action="store_true")
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -144,9 +172,9 @@ def main():
         parser.error(f"there is no program {', '.join(unknown)}; the programs are {', '.join(KINDS)}")
     rows, failed = [], []
     print(f"{'':22}{'cotan ms':>10}{'jax ms':>10}{'run':>7}{'cotan first':>13}{'jax first':>11}{'first':>7}")
-    for name in options.names or KINDS:
+    for name, pair in prepared(options.names or list(KINDS), options):
         try:
-            ours, theirs = compare(name, options)
+            ours, theirs = compare(pair)
         except RuntimeError as error:
             failed.append(name)
             print(f"{name:22}FAILED {error}", flush=True)
