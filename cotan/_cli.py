@@ -1,6 +1,7 @@
 """The `cotan` command."""
 
 import argparse
+import codecs
 import io
 import os
 import shutil
@@ -18,12 +19,28 @@ from cotan._core.source import without_user_line
 
 LONGEST_TEXT = 1 << 24  # bytes that the demo reads, which is more than it gets through in ten minutes
 MOST_STEPS = 10**8
+# UTF-32's little-endian byte order mark starts with UTF-16's, so it comes first.
+_MARKED_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 
 
 def _step_count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= MOST_STEPS:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {MOST_STEPS:,}, not {text!r}")
     return int(text)
+
+
+def _as_utf8(data: bytes, path: str) -> bytes:
+    """The same bytes however an editor saved the text. What is not Unicode text is left as it is."""
+    encoding = next((name for name in _MARKED_ENCODINGS if data.startswith("\ufeff".encode(name))), "utf-8")
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(data)  # which allows a cut inside the last letter
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        note = f"{path!r} is not {encoding.upper()} text, so its raw bytes are used. If it is text, save it as UTF-8."
+        print(f"cotan demo: {note}", file=sys.stderr)
+        return data
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").encode()
 
 
 def _read_text(path: str) -> bytes:
@@ -35,13 +52,14 @@ def _read_text(path: str) -> bytes:
         sys.exit(
             f"cotan demo: cannot read {path!r}: {error.strerror}. Name a text file, or none to use Python's manual."
         )
+    if len(data) > LONGEST_TEXT:
+        print(f"Using the first {LONGEST_TEXT >> 20} MiB of {path!r}.")
+    data = _as_utf8(data[:LONGEST_TEXT], path)
     if not data:
         sys.exit(f"cotan demo: {path!r} is empty. {way_out}")
     if len(data) < demo.SHORTEST_TEXT:
         sys.exit(f"cotan demo: {path!r} is too short: {len(data)} bytes, of {demo.SHORTEST_TEXT} needed. {way_out}")
-    if len(data) > LONGEST_TEXT:
-        print(f"Using the first {LONGEST_TEXT >> 20} MiB of {path!r}.")
-    return data[:LONGEST_TEXT]
+    return data
 
 
 def _demo(options: argparse.Namespace) -> None:
@@ -70,14 +88,27 @@ def _picture(graph: str, form: str) -> bytes:
 
 def _show(options: argparse.Namespace) -> None:
     program = cotan.program
-    if options.output is not None:
+    if options.output:
         if os.path.realpath(options.output) == os.path.realpath(options.file):
             raise ValueError("the picture would replace the program. Give -o another name, such as model.svg.")
-        write_file(options.output, _picture(program.to_dot(options.file), Path(options.output).suffix[1:] or "dot"))
+        form = Path(options.output).suffix[1:].lower() or "dot"
+        write_file(options.output, _picture(program.to_dot(options.file), form))
     elif options.dot:
         print(program.to_dot(options.file), end="")
     else:
         print(program.show(options.file, options.backend, program.CompileOptions(options.cpu)))
+
+
+def _explained(error: Exception, file: str) -> str:
+    if getattr(error, "kind", None) in ("BadMagic", "InvalidArtifact", "InvalidReference", "UnknownTag"):
+        return f"{file}: {without_user_line(error)} Copy it again as a binary file, or store the program again."
+    if not isinstance(error, OSError):
+        return f"{file}: {without_user_line(error)}"  # the line that ran the command is no help
+    if not (os.path.isfile(file) and os.access(file, os.R_OK)) and Path(error.filename or "") == Path(file):
+        return f"cannot read {file!r}: {error.strerror}. Name a file that cotan.program.dumps or cotan.export wrote."
+    cause = "A file has that name" if isinstance(error, FileExistsError) else error.strerror
+    place = "the output" if error.filename is None else repr(os.fspath(error.filename))
+    return f"cannot write {place}: {cause}. Give -o a place that can be written to."
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -92,7 +123,7 @@ def _parser() -> argparse.ArgumentParser:
 
     about = "Train a small GPT on the bytes of a text, then sample from it."
     option = add("demo", _demo, about, f"The code is in {demo.__file__}.")
-    option("file", metavar="FILE", nargs="?", help="the text (default: Python's own help topics)")
+    option("file", metavar="FILE", nargs="?", help="UTF-8, or UTF-16 with a byte order mark (default: Python's manual)")
     option("--steps", metavar="N", type=_step_count, default=demo.STEPS, help="training steps (default: %(default)s)")
 
     build = add("build", _build, "Write a stored program as an object file, a shared library and a C header.")
@@ -123,5 +154,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (OSError, ValueError, TypeError, RuntimeError, MemoryError) as error:
         if options.run is _demo:
             raise
-        # The line that ran the command is no help in finding the fault.
-        sys.exit(f"cotan {options.command}: {options.file}: " + without_user_line(error))
+        sys.exit(f"cotan {options.command}: {_explained(error, options.file)}")

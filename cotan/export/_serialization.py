@@ -57,8 +57,6 @@ def _with_derivatives(exported: Exported, derivatives: Sequence[ClosedJaxpr]) ->
 def _exported(jaxprs: Sequence[ClosedJaxpr], metadata: Any) -> Exported:
     if not isinstance(metadata, dict) or "export" not in metadata:
         raise ValueError("it is a program that `export` did not write; read it with cotan.program.loads")
-    if metadata["export"] != VERSION:
-        raise ValueError(f"it has version {metadata['export']!r:.20}, and this Cotan reads version {VERSION}")
     jaxpr, (name,) = jaxprs[0], _texts([metadata["name"]])
     in_tree = load_tree(metadata["in_tree"], len(jaxpr.invars))
     if [part.nodes[0] and part.nodes[0][0] for part in (in_tree, *in_tree.children())] != [tuple, tuple, dict]:
@@ -75,6 +73,10 @@ def deserialize(blob: bytes | bytearray) -> Exported:
     from cotan.program._wire import decode
 
     jaxprs, metadata = decode(blob)
+    version = metadata.get("export", VERSION) if isinstance(metadata, dict) else VERSION
+    if type(version) is not int or version != VERSION:
+        message = f"This exported function has version {version!r:.20}, but this Cotan reads only {VERSION}."
+        raise WireError(WireKind.UnsupportedVersion, f"{message} Upgrade Cotan.")
     try:
         return _exported(jaxprs, metadata)
     except (LookupError, TypeError, ValueError) as error:

@@ -20,6 +20,8 @@ from cotan.program._reading import as_program
 from cotan.program._running import compiling
 from cotan.program._types import largest_byte
 
+_SYSTEM_LIBRARIES = ("c", "m", "pthread", "gcc", "gcc_s")
+
 
 class Built(NamedTuple):
     """The files that `build` wrote. `library` is None if there was no linker for the processor."""
@@ -32,18 +34,19 @@ class Built(NamedTuple):
 def _default_linker(target: Target) -> str:
     architecture = target.triple.partition("-")[0]
     is_native = target_for("host").triple.startswith(architecture)
-    return os.environ.get("CC") or "cc" if is_native else f"{architecture}-linux-gnu-gcc"
+    return os.environ.get("CC", "").strip() or "cc" if is_native else f"{architecture}-linux-gnu-gcc"
 
 
 def _link(linker: str, code: Path, library: Path) -> None:
     # The library is never unloaded, because its idle threads are still inside it.
     options = ["-shared", f"-Wl,-soname,{library.name}", "-Wl,-z,nodelete", "-Wl,-z,defs", "-pthread"]
-    command = [*shlex.split(linker), *options, "-o", str(library), str(code), "-lm"]
     way_out = "Name a C compiler for this processor as the linker."
     try:
+        command = [*shlex.split(linker), *options, "-o", str(library), str(code), "-lm"]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise RuntimeError(f"The linker {linker!r} cannot be run: {error.strerror}. {way_out}") from error
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise RuntimeError(f"The linker {linker!r} cannot be run: {cause}. {way_out}") from error
     if done.returncode or not library.exists():
         raise RuntimeError(f"The linker {linker!r} failed. {way_out} It said:\n{done.stderr.strip()}")
 
@@ -65,6 +68,8 @@ def build(
     options, target, is_path = CompileOptions(cpu, threads), named_target(cpu), isinstance(p, (str, os.PathLike))
     name, p = name or (Path(p).stem if is_path else None), as_program(p)
     name, command = identifier(name or p.name), linker or _default_linker(target)
+    if name in _SYSTEM_LIBRARIES:
+        warnings.warn(f"With -L, lib{name}.so will hide the system's own. Give the build another name.", stacklevel=2)
     with compiling(p), config.num_threads(options.threads or config.settings.cotan_num_threads):
         lowering = Lowering(p.jaxpr, (), target)
         code = standalone.object_file(lowering, name, list(map(largest_byte, p.jaxpr.in_avals)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cotan import random
+from cotan import random, threefry_partitionable
 from cotan._core.source import with_user_line
 
 __all__ = ["DataLoader", "collate", "get_dataloader"]
@@ -93,8 +93,9 @@ class DataLoader:
         if not self.shuffle:
             return range(len(self.dataset))
         if epoch not in self._orders:
-            key = random.fold_in(random.key(self.seed), epoch)
-            self._orders = {epoch: np.asarray(random.permutation(key, len(self.dataset)))}
+            with threefry_partitionable(True):  # a stored position must mean the same under any options
+                key = random.fold_in(random.key(self.seed, impl="threefry2x32"), epoch)
+                self._orders = {epoch: np.asarray(random.permutation(key, len(self.dataset)))}
         return self._orders[epoch]
 
     def batch(self, step: int) -> Any:
@@ -119,6 +120,9 @@ class DataLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop finish the epoch that `state` was taken in."""
+        if state.get("version", 0) > _STATE_VERSION:
+            message = f"The loader's state has version {state['version']}, but this Cotan reads only {_STATE_VERSION}."
+            raise ValueError(with_user_line(f"{message} Upgrade Cotan."))
         for name, own in self.state_dict().items():
             if name != "step" and state.get(name) != own:
                 raise ValueError(
@@ -141,6 +145,8 @@ def get_dataloader(
     seed: int = 0,
 ) -> tuple[DataLoader, int]:
     """A loader, and the number of steps to train for: `max_steps`, or else the batches in `num_epochs`."""
+    if num_epochs < 0 or (max_steps or 0) < 0:
+        raise ValueError(with_user_line(f"num_epochs and max_steps cannot be negative, got {num_epochs}, {max_steps}."))
     collate_fn = collate_fn or (lambda examples: collate(examples, max_length))
     loader = DataLoader(dataset, batch_size, shuffle, drop_last, collate_fn, seed)
     return loader, max_steps or num_epochs * len(loader)

@@ -57,9 +57,24 @@ def test_bigram_loss_of_a_text_with_known_odds():
     assert demo.bigram_loss(text, text[None, :101]) == pytest.approx(np.log(2) / 2, abs=1e-3)
 
 
-def test_the_shortest_file_in_any_encoding_trains(tmp_path, capsys):
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_text_is_the_same_however_it_was_saved(tmp_path, encoding, ending, capsys):
+    (path := tmp_path / "notes.txt").write_bytes(("\ufeff" + f"Grüße, 世界!{ending}" * 100).encode(encoding))
+    assert _cli._read_text(str(path)) == "Grüße, 世界!\n".encode() * 100
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le"])
+def test_an_unknown_encoding_is_used_as_bytes_with_a_note(tmp_path, encoding, capsys):
+    (path := tmp_path / "notes.txt").write_bytes(data := ("Grüße\r\n" * 200).encode(encoding))
+    assert _cli._read_text(str(path)) == data
+    assert "save it as UTF-8" in capsys.readouterr().err
+
+
+def test_the_shortest_file_of_any_bytes_trains(tmp_path, capsys):
     path = tmp_path / "notes.txt"
-    path.write_bytes(("Grüße, 世界!\r\n\x1b[2J" * 100).encode("utf-16")[: demo.SHORTEST_TEXT])
+    path.write_bytes(("Grüße, 世界!\r\n\x1b[2J" * 100).encode("utf-16-le")[: demo.SHORTEST_TEXT])
     _cli.main(["demo", str(path), "--steps", "2"])
     output = capsys.readouterr().out
     assert "900 bytes for 2 steps" in output and np.isfinite(reported_losses(output)).all()

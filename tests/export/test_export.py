@@ -272,7 +272,7 @@ def test_altered_bytes_are_refused_or_are_another_function():
 @pytest.mark.parametrize(
     "changes",
     [
-        {"export": 2},
+        {"export": jnp.ones(2)},
         {"name": 3},
         {"platforms": "cpu"},
         {"in_tree": [None] * 4},
@@ -292,3 +292,10 @@ def test_a_well_formed_file_with_a_wrong_calling_convention_is_refused(changes):
     (main, derivative), metadata = decode(exported_model().serialize(1))
     with pytest.raises(WireError):
         export.deserialize(encode([main, derivative if changes else main], metadata | changes))
+
+
+def test_a_newer_version_asks_for_an_upgrade():
+    jaxprs, metadata = decode(SAMPLE.read_bytes())
+    with pytest.raises(WireError, match="version 2.*Upgrade Cotan") as caught:
+        export.deserialize(encode(jaxprs, metadata | {"export": 2}))
+    assert caught.value.kind == "UnsupportedVersion"

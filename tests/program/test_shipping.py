@@ -236,7 +236,10 @@ def test_graphviz_draws_the_picture(tmp_path):
 
 
 @pytest.mark.parametrize("command", ["build", "show"])
-@pytest.mark.parametrize("content, message", [(None, "No such file"), (b"", "model.ctnp: "), (b"hello, world", "CTNP")])
+@pytest.mark.parametrize(
+    "content, message",
+    [(None, "cannot read .*No such file"), (b"", "cut short.*Copy it again"), (b"hello, world", "CTNP")],
+)
 def test_the_command_explains_a_bad_file(command, content, message, tmp_path):
     if content is not None:
         (tmp_path / "model.ctnp").write_bytes(content)
@@ -258,3 +261,25 @@ def test_a_picture_never_replaces_its_program(tmp_path):
     with pytest.raises(SystemExit, match="would replace the program"):
         main(["show", str(path), "-o", str(path)])
     assert path.read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("build -o taken", "cannot write 'taken': A file has that name. Give -o"),
+        ("build -o sin.ctnp", "cannot write 'sin.ctnp'"),
+        ("show -o absent/picture.DOT", "cannot write 'absent/picture.DOT': No such file"),
+        ("build --linker 'cc", "cannot be run: No closing quotation"),
+    ],
+)
+def test_the_command_explains_a_bad_option(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "taken").touch()
+    (tmp_path / "sin.ctnp").write_bytes(program.from_function(jnp.sin, 1.0).dumps())
+    with pytest.raises(SystemExit, match=message):
+        main([*arguments.split(), "sin.ctnp"])
+
+
+def test_a_library_that_would_hide_the_c_library_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="libc.so will hide"):
+        program.build(program.from_function(jnp.sin, 1.0), tmp_path, name="c")

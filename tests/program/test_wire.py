@@ -6,6 +6,7 @@ import pickle
 import struct
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -324,6 +325,18 @@ def test_version_1_still_loads():
     expected = mixture(U)
     assert_close(mixed(U)[0], expected)
     assert_close(mixed.grad()(U)[0], cotan.grad(mixture)(U))
+
+
+def test_every_primitive_of_version_1_still_means_the_same():
+    """The archive has the cases as the first release stored them. Only a program that differs today needs to run."""
+    with zipfile.ZipFile(HERE / "cases_v1.zip") as archive, cpu_devices(2):
+        for name in archive.namelist():
+            function, *args = (ELEMENTWISE if name.startswith("elementwise/") else CASES)[pathlib.Path(name).stem]
+            stored, fresh = cp.loads(archive.read(name)), traced(function, *args)
+            if stored.dumps() != fresh.dumps():
+                for found, expected in zip(stored(*args), fresh(*args), strict=True):
+                    assert bits(found) == bits(expected) or np.allclose(found, expected, 1e-4, 1e-5, True), name
+        assert len(archive.namelist()) > 150
 
 
 def mixture(x):

@@ -332,3 +332,12 @@ def test_torch_export(path):
     assert_same(safetensors.numpy.load_file(path), expected)
     checkpoints.export_torch(path, params, rename={"kernel": "weight"})
     assert sorted(safetensors.numpy.load_file(path)) == ["conv.0.weight", "dense.table", "dense.weight"]
+
+
+def test_a_folder_is_not_taken_for_a_file(tmp_path):
+    for call in (lambda: checkpoints.save(f"{tmp_path}/new/", {"a": 1}), lambda: checkpoints.load(tmp_path)):
+        with pytest.raises(IsADirectoryError, match="is a folder"):
+            call()
+    with pytest.raises(TypeError, match="the path and then the tree"):
+        checkpoints.save({"a": 1}, tmp_path / "state")
+    assert list(tmp_path.iterdir()) == []

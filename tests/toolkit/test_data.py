@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import cotan
 from cotan.toolkit import checkpoints, data
 
 TOKENS = np.arange(110).reshape(11, 10)
@@ -49,18 +50,24 @@ def test_a_loader_resumes_from_a_checkpoint(taken, tmp_path):
     assert found == labels(map(loader.batch, range(len(found)))) and len(found) >= 10
 
 
-def test_the_first_version_of_the_state_still_resumes():
+@pytest.mark.parametrize(
+    ("generator", "partitionable"), [("threefry2x32", True), ("threefry2x32", False), ("rbg", True)]
+)
+def test_the_first_version_of_the_state_still_resumes(generator, partitionable):
     loader = data.DataLoader(range(6), 2, collate_fn=list, seed=3)
     loader.load_state_dict(
         {"version": 1, "examples": 6, "batch_size": 2, "shuffle": 1, "drop_last": 1, "seed": 3, "step": 4}
     )
-    assert list(loader) == [[0, 1], [3, 5]]
+    with cotan.default_prng_impl(generator), cotan.threefry_partitionable(partitionable):
+        assert list(loader) == [[0, 1], [3, 5]]
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: data.get_dataloader(DATASET, 12), "11 examples fills no batch of 12"),
+        (lambda: data.get_dataloader(DATASET, 2, -1), "cannot be negative"),
+        (lambda: data.DataLoader(DATASET, 2).load_state_dict({"version": 2}), "version 2.*Upgrade Cotan"),
         (lambda: data.collate([{"x": [1, 2]}, {"x": [1]}]), "field 'x' has lengths"),
         (lambda: data.collate([{"x": 1}, {"x": 1, "y": 2}]), r"fields \['y'\]"),
         (lambda: data.DataLoader(DATASET, 2).load_state_dict(data.DataLoader(DATASET, 3).state_dict()), "batch_size=3"),

@@ -24,6 +24,8 @@ _MODE_PREFIXES = {"state": (), "state_params": ("params", "params"), "params": (
 @contextlib.contextmanager
 def _opened(path: FileName) -> Iterator[tuple[Any, bool]]:
     """The file, and whether it is safetensors. Errors gain its name."""
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"{os.fspath(path)!r} is a folder. Name a file in it, or use a CheckpointManager.")
     with open(path, "rb") as file:
         is_safetensors = _safetensors.is_safetensors(file.read(9))
         file.seek(0)

@@ -33,8 +33,10 @@ def _destination(path: FileName) -> contextlib.AbstractContextManager[BinaryIO]:
     """Every process of a job must fetch every leaf, but only the first one keeps them."""
     if cotan.process_index():
         return open(os.devnull, "wb")
-    if os.path.isdir(path):
-        raise IsADirectoryError(f"{path} is a folder. A checkpoint is one file: give it a name inside the folder.")
+    if os.path.isdir(path) or os.fspath(path)[-1:] in ("", os.sep):
+        raise IsADirectoryError(
+            f"{os.fspath(path)!r} is a folder. A checkpoint is one file: give it a name inside the folder."
+        )
     os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
     return replacing(path)
 
@@ -53,6 +55,10 @@ def save(
     Each array goes through its function in `gather_fns`, if given, and floats are stored as `float_dtype`. `format` is
     "safetensors", which can also hold `metadata`, or "msgpack". Every process of a job must call this.
     """
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(
+            with_user_line(f"save takes the path and then the tree, but got a {type(path).__name__} first.")
+        )
     if format not in ("safetensors", "msgpack"):
         raise ValueError(with_user_line(f"format must be 'safetensors' or 'msgpack', got {format!r}."))
     metadata = metadata or {}

@@ -16,7 +16,7 @@ Labelled = tuple[Any, list[int]]  # an array, and a number that names each of it
 
 
 def _with_update(base: Any, x: LowRankSum, rank: int, update: Any) -> Any:
-    return (base + x.scale(rank) * update).astype(base.dtype)
+    return (base + x._scale(rank) * update).astype(base.dtype)
 
 
 def _contract(a: Labelled, b: Labelled, kept: Sequence[int], precision: Any) -> Labelled:
@@ -41,7 +41,7 @@ def _product(primitive: Primitive, operands: list[Any], side: int, params: dict[
         return lax.squeeze(factor, repeated), [own[i] for i in range(len(own)) if i not in repeated] + [rank]
 
     # The factor that has more of the summed axes comes first, so that what lies between the two products is thin.
-    factors = weight.factors()
+    factors = weight._factors()
     first, second = sorted(
         map(labelled, factors), key=lambda f: -math.prod(n for n, i in zip(f[0].shape, f[1]) if i in lhs_summed)
     )
@@ -65,7 +65,7 @@ def _on_the_left(primitive: Primitive, lhs: LowRankSum, rhs: Any, **params: Any)
 
 def _split_at(x: LowRankSum, axis: int) -> tuple[Any, Any] | None:
     """If one factor has `axis` and nothing else: the other with the rank in that place, and this as (size, rank)."""
-    factors = x.factors()
+    factors = x._factors()
     for wide, narrow in factors, factors[::-1]:
         if wide.shape[axis] == 1 and math.prod(narrow.shape[:-1]) == narrow.shape[axis] == x.shape[axis]:
             rank = narrow.shape[-1]
@@ -126,13 +126,13 @@ def _gather(primitive: Primitive, x: LowRankSum, indices: cotan.Array, **params:
         return cotan.vmap(lambda part: primitive.bind(part, indices, **own), -1, -1)(jnp.broadcast_to(factor, shape))
 
     base = primitive.bind(lax.stop_gradient(x.w), indices, **params)
-    left, right = map(gathered, x.factors())
+    left, right = map(gathered, x._factors())
     return _with_update(base, x, left.shape[-1], jnp.einsum("...r,...r->...", left, right))
 
 
 def _viewed(primitive: Primitive, x: LowRankSum, params: dict[str, Any], view: Callable[[Any], Any], *more: Any) -> Any:
-    left, right = map(view, x.factors())
-    result = x.rebuilt(primitive.bind(x.w, *more, **params), left, right)
+    left, right = map(view, x._factors())
+    result = x._rebuilt(primitive.bind(x.w, *more, **params), left, right)
     # A few rows are cheaper added up than as factors.
     return result.materialize() if result.size < x.size and result.size <= max(left.size, right.size) else result
 
@@ -216,9 +216,9 @@ def _reshaped(own: Sequence[int], old: Sequence[int], new: Sequence[int]) -> lis
 
 @primitive_handler("reshape")
 def _reshape(primitive: Primitive, x: LowRankSum, **params: Any) -> Any:
-    factors = x.factors()
+    factors = x._factors()
     shapes = [_reshaped(factor.shape, x.shape, params["new_sizes"]) for factor in factors]
     if params["dimensions"] is not None or None in shapes:
         return NotImplemented
     parts = [factor.reshape(*shape or (), factor.shape[-1]) for factor, shape in zip(factors, shapes)]
-    return x.rebuilt(primitive.bind(x.w, **params), *parts)
+    return x._rebuilt(primitive.bind(x.w, **params), *parts)

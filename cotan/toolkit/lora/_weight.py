@@ -17,16 +17,16 @@ class LowRankSum(ImplicitArray):
     alpha: float
 
     @abc.abstractmethod
-    def factors(self) -> tuple[Any, Any]:
+    def _factors(self) -> tuple[Any, Any]:
         """`left` and `right`."""
 
     def _inferred_type(self) -> Any:
         return self.w
 
-    def scale(self, rank: int) -> float:
+    def _scale(self, rank: int) -> float:
         return self.alpha / max(rank, 1)
 
-    def rebuilt(self, w: Any, left: Any, right: Any) -> "LowRankSum":
+    def _rebuilt(self, w: Any, left: Any, right: Any) -> "LowRankSum":
         """A sum with this one's `alpha`: a `LoraWeight`, if the factors split the last two axes between them."""
         for b, a in (left, right), (right, left):
             if w.ndim >= 2 and b.shape[-3:-1] == (w.shape[-2], 1) and a.shape[-3:-1] == (1, w.shape[-1]):
@@ -43,12 +43,12 @@ class Factored(LowRankSum):
     right: Any
     alpha: float = aux_field()
 
-    def factors(self) -> tuple[Any, Any]:
+    def _factors(self) -> tuple[Any, Any]:
         return self.left, self.right
 
     def materialize(self) -> Any:
         update = jnp.einsum("...r,...r->...", self.left, self.right)
-        return _added(self.w, self.scale(self.left.shape[-1]) * update)
+        return _added(self.w, self._scale(self.left.shape[-1]) * update)
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,13 +78,13 @@ class LoraWeight(LowRankSum):
                 )
             )
 
-    def factors(self) -> tuple[Any, Any]:
+    def _factors(self) -> tuple[Any, Any]:
         self._check_shapes()
         a, b = (lax.broadcast_to_rank(x, self.ndim) for x in (self.a, self.b))
         return b[..., None, :], jnp.swapaxes(a, -1, -2)[..., None, :, :]
 
     def materialize(self) -> Any:
-        return _added(self.w, self.scale(self.b.shape[-1]) * jnp.matmul(self.b, self.a))
+        return _added(self.w, self._scale(self.b.shape[-1]) * jnp.matmul(self.b, self.a))
 
 
 def _added(w: Any, update: Any) -> Any:
