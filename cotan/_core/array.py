@@ -248,7 +248,7 @@ def typeof(x: Any) -> Any:
         aval = ShapedArray(x.shape, dtypes.checked(x.dtype), x.weak_type)
         return typed(aval, x.sharding) if isinstance(x.sharding, NamedSharding) else aval
     if isinstance(x, (int, float, complex)):
-        return ShapedArray((), dtypes.dtype_and_weak(x)[0])
+        return ShapedArray((), *dtypes.dtype_and_weak(x))
     raise TypeError(
         with_user_line(f"Argument {x!r:.200} of type {type(x)} is not a valid JAX type. Pass an array or a number.")
     )

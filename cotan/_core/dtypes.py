@@ -300,7 +300,7 @@ def dtype_and_weak(x: Any) -> tuple[DType, bool]:
         raise ValueError(f"Invalid argument to dtype: {x}.")
     for scalar in (int, float, complex):
         if isinstance(x, scalar):  # an IntEnum, for one
-            return canonicalize_dtype(scalar), False
+            return canonicalize_dtype(scalar), True
     try:
         return checked(x), False
     except TypeError:

@@ -20,11 +20,12 @@ class JAXIndexError(IndexError):
 class ConcretizationTypeError(JAXTypeError):
     """Python needed the value of an array that is being traced, and so has none yet."""
 
-    def __init__(self, tracer: Any, context: str = "") -> None:
+    def __init__(self, tracer: Any, context: str = "", way_out: str = "") -> None:
+        way_out = way_out or "Compute the value with NumPy, or make the argument it comes from static (static_argnums)."
         super().__init__(
             with_user_line(
                 f"Abstract tracer value encountered where concrete value is expected: {_describe(tracer)}\n"
-                f"{context}\nCompute the value with NumPy, or make the argument it comes from static (static_argnums)."
+                f"{context}\n{way_out}"
             )
         )
 

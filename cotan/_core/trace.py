@@ -4,7 +4,7 @@ import collections
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -172,14 +172,21 @@ class Tracer(Array):
         check_scalar(self, "int")
         return int(self._concrete("int"))
 
+    def _refuse_inexact(self, conversion: str) -> NoReturn:
+        """Even a known value must not get out, because its derivative would be lost in silence."""
+        check_scalar(self, conversion)
+        raise errors.ConcretizationTypeError(
+            self,
+            f"The problem arose with the `{conversion}` function, which `math` calls too.",
+            "Use `.astype` and cotan.numpy instead. To read the number, return it (from grad, with has_aux=True); "
+            "if it is a setting, make its argument static (static_argnums).",
+        )
+
     def __float__(self) -> float:
-        # Even a known value must not get out, because its derivative would be lost in silence.
-        check_scalar(self, "float")
-        raise errors.ConcretizationTypeError(self, "The problem arose with the `float` function; try `.astype`.")
+        self._refuse_inexact("float")
 
     def __complex__(self) -> complex:
-        check_scalar(self, "complex")
-        raise errors.ConcretizationTypeError(self, "The problem arose with the `complex` function; try `.astype`.")
+        self._refuse_inexact("complex")
 
     def __index__(self) -> int:
         check_index(self)
@@ -200,8 +207,28 @@ class Tracer(Array):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tracer":
         return self
 
+    def _contents(self) -> str:
+        """The numbers inside, for `print` to show, or nothing if they are not known yet."""
+        return ""
+
     def __repr__(self) -> str:
-        return f"{type(self).__name__}<{self.aval}>"
+        contents = self._contents()
+        return f"{type(self).__name__}<{self.aval}>" + (f"({contents})" if contents else "")
+
+    def __format__(self, spec: str) -> str:
+        if not spec:
+            return str(self)
+        if (value := self._demanded()) is None:
+            way_out = f'To see it when the program runs, use cotan.debug.print("{{:{spec}}}", x).'
+            raise errors.ConcretizationTypeError(self, "The problem arose in formatting it.", way_out)
+        return format(value, spec)
+
+
+def labelled_contents(label: str, x: Any) -> str:
+    """`label=numbers` for a value that a tracer wraps, or nothing if it has no numbers yet."""
+    if isinstance(x, Tracer):
+        return f"{label}={x!r}" if x._contents() else ""
+    return f"{label}={x!r}" if isinstance(x, ArrayImpl) and x.is_deleted() else f"{label}={x}"
 
 
 def concrete_value(x: Any) -> Any:

@@ -151,7 +151,7 @@ class Compiled(_Planned):
             sum(x.nbytes for x in inputs), sum(x.nbytes for x in outputs), aliased, details.temporaries
         )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves, tree, avals = arguments.flatten_arguments(self._function, (args, kwargs))
         if tree != self.in_tree:
             raise TypeError(

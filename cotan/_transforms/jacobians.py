@@ -15,6 +15,7 @@ from cotan._transforms import autodiff
 from cotan._transforms.autodiff import ArgNums
 from cotan._transforms.boundary import check_callable, transformed
 from cotan._transforms.vmap import vmap
+from cotan.lax._convert import convert
 
 
 def _starts(avals: Sequence[ShapedArray]) -> list[int]:
@@ -32,9 +33,14 @@ def _basis(avals: Sequence[ShapedArray]) -> list[Any]:
     return blocks
 
 
-def _blocks(x: Any, axis: int, avals: Sequence[ShapedArray]) -> list[Any]:
-    """Cut an axis that runs over the basis into a piece for each array, and give each piece that array's shape."""
-    found = typeof(x)
+def _blocks(x: Any, like: Any, axis: int, avals: Sequence[ShapedArray]) -> list[Any]:
+    """Cut an axis that runs over the basis into a piece for each array, and give each piece that array's shape.
+
+    `x` holds tangents or cotangents of `like`, and the pieces are weakly typed if that is.
+    """
+    found, weak = typeof(x), typeof(like).weak_type
+    if found.kind in "fc" and found.weak_type != weak:
+        x = convert(x, found.dtype, weak)
     blocks: list[Any] = []
     for start, aval in zip(_starts(avals), avals):
         shape = (*found.shape[:axis], *aval.shape, *found.shape[axis + 1 :])
@@ -58,7 +64,7 @@ def jacfwd(
         autodiff.check_dtypes("jacfwd", "inputs", chosen, holomorphic, "f", way_out)
         inputs, in_tree = tree_flatten(chosen[0] if isinstance(positions, int) else chosen)
         avals = [typeof(x) for x in inputs]
-        aux = []
+        outputs, aux = [], []
 
         def column(*tangents: Any) -> Any:
             tangent = in_tree.unflatten(tangents)
@@ -67,11 +73,13 @@ def jacfwd(
             )
             if holomorphic:
                 autodiff.check_dtypes("jacfwd", "outputs", value, True, "c", "")
-            aux.extend(rest)  # it depends on no tangent, so it is not batched
+            outputs.extend(tree_leaves(value))  # these depend on no tangent, so they are not batched
+            aux.extend(rest)
             return derivative
 
         columns, out_tree = tree_flatten(vmap(column, out_axes=-1, axis_size=_starts(avals)[-1])(*_basis(avals)))
-        result = out_tree.unflatten(in_tree.unflatten(_blocks(x, x.ndim - 1, avals)) for x in columns)
+        blocks = [_blocks(x, output, x.ndim - 1, avals) for x, output in zip(columns, outputs)]
+        result = out_tree.unflatten(map(in_tree.unflatten, blocks))
         return (result, aux[0]) if has_aux else result
 
     return transformed(fun, jacobian, "The Jacobian")
@@ -97,7 +105,7 @@ def jacrev(
         avals = [typeof(x) for x in outputs]
         rows = vmap(pullback.pull, axis_size=_starts(avals)[-1])(_basis(avals))
         in_tree = tree_flatten(rows[0] if isinstance(positions, int) else rows)[1]
-        blocks = [_blocks(x, 0, avals) for x in tree_leaves(rows)]
+        blocks = [_blocks(x, primal, 0, avals) for x, primal in zip(tree_leaves(rows), tree_leaves(chosen))]
         result = out_tree.unflatten(in_tree.unflatten(block[i] for block in blocks) for i in range(len(outputs)))
         return (result, aux[0]) if has_aux else result
 

@@ -15,7 +15,7 @@ from cotan._core.lists import merge, negated, one_each, select
 from cotan._core.primitive import Primitive
 from cotan._core.source import with_user_line
 from cotan._core.staging import trace_closed
-from cotan._core.trace import Trace, Tracer, TraceTag, concrete_value, state
+from cotan._core.trace import Trace, Tracer, TraceTag, concrete_value, labelled_contents, state
 from cotan._core.tree import PyTreeDef, register_pytree_node, tree_flatten
 from cotan._core.typing import Params
 from cotan.interpreters import partial_eval as pe
@@ -132,6 +132,9 @@ class JVPTracer(Tracer):
 
     def to_concrete_value(self) -> Any:
         return concrete_value(self.primal)
+
+    def _contents(self) -> str:
+        return labelled_contents("primal", self.primal)
 
     def _origin(self) -> str:
         return self.primal._origin() if isinstance(self.primal, Tracer) else ""

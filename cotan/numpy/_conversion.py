@@ -41,6 +41,9 @@ def _leaf(x: Any) -> Any:
     """Anything that is not a list or a tuple, as an `Array`, a number or NumPy data."""
     if isinstance(x, (Array, np.generic)) or type(x) in _NUMBERS:
         return x
+    for number in (int, float, complex):
+        if isinstance(x, number):  # an IntEnum, for one
+            return number(x)  # type: ignore[arg-type]
     if x is None:
         raise ValueError(with_user_line("None is not a valid value for jnp.array. Use nan for a missing number."))
     if hasattr(x, "__jax_array__"):

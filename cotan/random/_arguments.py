@@ -30,6 +30,9 @@ def looping_sampler(function: F) -> F:
 
 def dtype_of_kind(name: str, dtype: DTypeLike, kinds: str) -> DType:
     """A sampler's `dtype` argument, which must be of one of `kinds`. None is the default type of the first."""
+    if isinstance(dtype, (int, float)):
+        way_out = "Give the shape as one tuple, and any argument after `dtype`, such as `minval`, by its name."
+        raise TypeError(with_user_line(f"`{name}` got {dtype} as its dtype. {way_out}"))
     default, word = {"f": (float, "a float"), "i": (int, "an integer"), "u": (np.uint64, "an unsigned")}[kinds[0]]
     dtype = dtypes.checked(default) if dtype is None else user_dtype(name, dtype)
     if dtypes.kind(dtype) not in kinds:

@@ -11,7 +11,7 @@ from cotan._core.jaxpr import ClosedJaxpr, memoised
 from cotan._core.lists import one_each
 from cotan._core.primitive import Primitive
 from cotan._core.staging import trace_closed
-from cotan._core.trace import Trace, Tracer, TraceTag, named_axis, reopened, state
+from cotan._core.trace import Trace, Tracer, TraceTag, labelled_contents, named_axis, reopened, state
 from cotan._core.typing import Params
 from cotan.interpreters.batching._ragged import RaggedAxis, element_type
 
@@ -89,6 +89,10 @@ class BatchTracer(Tracer):
             self.aval = element_type(batch_dim, typeof(val))
         else:
             self.aval = mapped_aval(trace.axis_data.size, batch_dim, typeof(val))
+
+    def _contents(self) -> str:
+        contents = labelled_contents("val", self.val)
+        return contents and f"{contents}, batch_dim={self.batch_dim}"
 
     def _origin(self) -> str:
         return "\nIt holds a different value for each example of a vmap."
