@@ -19,6 +19,31 @@ with config.cpu_target(sys.argv[1]):
             random_programs.check(seed)
 """
 
+# LLVM has turned each of these into a load of a whole vector.
+TEMPTING = """
+import sys
+import cotan, cotan.numpy as jnp, numpy as np
+from cotan import lax
+from fuzz.checking import Settings, check
+
+def choice_of_numbers(x):
+    return [jnp.where(x[0] > x[1], x[-1], x[2]), jnp.where(x[1] != x[1], x[-1], x[1])]
+
+def guard_that_is_known_in_the_last_vector(x):
+    y, backward = cotan.vjp(lambda x: lax.reduce_window(x, -np.inf, lax.max, (2,), (1,), "SAME"), x)
+    return [y, *backward(y)]
+
+def gaps_in_a_strided_load(x):
+    return [jnp.pad(x, 9)[::stride] * 2 for stride in (2, 5, 8)]
+
+for function in choice_of_numbers, guard_that_is_known_in_the_last_vector, gaps_in_a_strided_load:
+    for dtype, size in ("float32", 16), ("float64", 8), ("float64", 65):
+        print(function.__name__, dtype, size, flush=True)
+        program = lambda x: {"equal": function(x.astype(dtype))}
+        for given in {dtype, "float32"}:
+            check(program, [np.arange(size, dtype=given) % 5], Settings(sys.argv[1], fence_temporaries=True))
+"""
+
 # A temporary is given room for one element too few.
 OVERRUN = """
 import sys
@@ -47,6 +72,12 @@ def run(request):
 def test_random_programs_between_fences(target, seeds, run):
     done = run(PROGRAMS, target, *seeds)
     assert done.returncode == 0, (done.stdout[-7:], done.stderr[-2000:])
+
+
+@pytest.mark.parametrize("target", ["host", "512"])
+def test_llvm_is_kept_from_widening_loads(target, run):
+    done = run(TEMPTING, target)
+    assert done.returncode == 0, (done.stdout[-70:], done.stderr[-2000:])
 
 
 def test_a_fence_stops_an_overrun_inside_the_arena(run):

@@ -91,12 +91,17 @@ class Access:
         unsigned = "u" + x.dtype[1:]
         return self.operations.apply("lt", "bool", [x._replace(dtype=unsigned), Value(self.f.integer(size), unsigned)])
 
+    def _no_lanes(self) -> str:
+        """An empty mask that LLVM cannot see through. It may read a whole vector if it knows which lanes are out."""
+        return self.f.first_lanes(0, self.lanes)
+
     def active(self, guard: Value | None) -> str | None:
         """The mask of the lanes that exist and whose guard holds."""
         if guard is None:
             return self.mask
-        lanes = self.operations.spread(guard, self.lanes)
-        return lanes if self.mask is None else self.f.once(f"and <{self.lanes} x i1> {lanes}, {self.mask}")
+        f, kind = self.f, f"<{self.lanes} x i1>"
+        lanes = f.once(f"or {kind} {self.operations.spread(guard, self.lanes)}, {self._no_lanes()}")
+        return lanes if self.mask is None else f.once(f"and {kind} {lanes}, {self.mask}")
 
     def _can_mask(self, scalar: str) -> bool:
         """Whether the processor has masked loads and stores for this type. LLVM's substitute is slow to compile."""
@@ -106,7 +111,7 @@ class Access:
     def _piece_mask(self, mask: str, first: int, times: int, kept: int) -> str:
         """The mask for one vector's worth of a span that has `times` elements for each lane, `kept` of them wanted."""
         picks = [n // times if n % times < kept else self.lanes for n in range(first, first + self.lanes)]
-        return mask if times == 1 else self.f.shuffle(f"<{self.lanes} x i1>", mask, "zeroinitializer", picks)
+        return mask if times == 1 else self.f.shuffle(f"<{self.lanes} x i1>", mask, self._no_lanes(), picks)
 
     def _picked(self, parts: Sequence[str], scalar: str, picks: Sequence[int]) -> str:
         """Some elements of several vectors laid end to end."""

@@ -152,11 +152,12 @@ class Function:
         )
 
     def first_lanes(self, count: str | int, lanes: int) -> str:
-        """A mask of the first `count` lanes, where `count` is at most `lanes`."""
+        """A mask of the first `count` lanes, where `count` is at most `lanes`.
+
+        LLVM can turn a load whose mask it knows into one of the whole vector, so it is never shown a constant count.
+        """
         if isinstance(count, int):
-            # LLVM can turn a load with a constant mask into one of the whole vector, so it is not shown the constant.
-            count, number = "%" + self.name(), count
-            self.allocas.append(f'{count} = call i64 asm "", "=r,0"(i64 {number}) memory(none)')
+            count = self.at_start(f'call i64 asm "", "=r,0"(i64 {count}) memory(none)')
         limit = self.splat(self.once(f"trunc i64 {count} to i32"), "i32", lanes)
         return self.once(f"icmp slt <{lanes} x i32> {constant_vector('i32', range(lanes))}, {limit}")
 
@@ -228,4 +229,8 @@ class Function:
 
 
 def define(name: str, parameters: str, body: str, is_hot: bool = True, result: str = "void") -> str:
+    if not is_hot:  # LLVM's quick selector would merge a number's load into a blend, which reads a whole vector
+        body = body.replace("= load float,", "= load volatile float,").replace(
+            "= load double,", "= load volatile double,"
+        )
     return f"define {result} @{name}({parameters}) nounwind{'' if is_hot else ' noinline optnone'} {{\n{body}\n}}\n"
