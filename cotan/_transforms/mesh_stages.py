@@ -70,7 +70,7 @@ class MeshCompiled(_OnMesh, Compiled):
         """The collectives, and then one device's kernels."""
         return self._summary() + super().as_text()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves, tree, avals = arguments.flatten_arguments(self._function, (args, kwargs))
         if (
             tree != self.in_tree

@@ -85,12 +85,11 @@ def differs_from_jax(jaxpr):
         name, aval = eqn.primitive.name, eqn.outvars[0].aval if eqn.outvars else None
         if name == "cumsum" and aval.kind == "f" and aval.dtype.itemsize < 4:
             return True
-        if name in ("cummax", "cummin") and aval.dtype.name == "float8_e8m0fnu":
-            return True  # JAX starts from zero, which is NaN in this type
-        if name == "nextafter" and aval.dtype.name == "float8_e8m0fnu":
-            return True
-        if name == "sqrt" and aval.dtype.name.startswith(("float4", "float6")):
+        given = [str(getattr(var.aval, "dtype", "")) for var in eqn.invars]
+        if name in ("argmax", "argmin", "cummax", "cummin", "nextafter") and "float8_e8m0fnu" in given:
+            return True  # JAX starts from zero or infinity, which are NaN in this type
+        if name == "sqrt" and given[0].startswith(("float4", "float6")):
             return True  # these have no NaN, so the root of a negative number is a zero of either sign
-        if name == "sort" and any(var.aval.dtype.name.endswith("fnuz") for var in eqn.invars):
-            return True
+        if name == "sort" and any(dtype.endswith(("fnuz", "int2")) for dtype in given):
+            return True  # sorting 2-bit integers can crash JAX
     return False
