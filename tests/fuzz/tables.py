@@ -150,6 +150,7 @@ GROUPS = {
         cotan.experimental.checkify.checkify(lambda x: 1 / x, cotan.experimental.checkify.float_checks)(x)[1]
         cotan.vmap(lambda x: lax.while_loop(lambda y: y < 3, lambda y: y * 2, x))(u.ravel())
         cotan.ad_checkpoint.checkpoint_name(x, "x") * y
+        lax.optimization_barrier((x, lax.after_all(lax.create_token())))[0]
         """, most=300),
     "stored": Group("float32", "norm", ";".join(
         f'rarities.stored("{name}")' for name in
