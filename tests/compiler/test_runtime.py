@@ -1,7 +1,11 @@
 """Calling compiled code: the caches, threads, processes and memory."""
 
 import gc
+import pathlib
+import re
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -103,6 +107,28 @@ print(os.wait()[1])
 f(x)
 """
     assert python(source, COTAN_NUM_THREADS="3") == "0"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_spare_workers_sleep_until_the_limit_is_raised_again():
+    def switches():
+        files = pathlib.Path("/proc/self/task").glob("*/status")
+        return {file: re.findall(r"ctxt_switches:\s+(\d+)", file.read_text()) for file in files}
+
+    def threads_that_ran(limit):
+        with config.num_threads(limit):
+            product = cotan.jit(lambda x: x @ x)
+            product(x).block_until_ready()
+            time.sleep(0.3)
+            before = switches()
+            for _ in range(3):
+                assert (np.asarray(product(x)) == 1000).all()
+            time.sleep(0.3)
+            return sum(before.get(file) != counts for file, counts in switches().items())
+
+    x = jnp.ones((1000, 1000))
+    many, few, again = map(threads_that_ran, (24, 2, 24))
+    assert few < 12 < min(many, again)
 
 
 def test_threads_call_one_function_at_once():

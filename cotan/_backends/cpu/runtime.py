@@ -21,14 +21,15 @@ from cotan._backends.cpu.target import MAX_THREADS, Target, target_for, thread_c
 # Offsets in the pool. What different threads write is in different cache lines.
 _FIELDS = {"busy": 0, "started": 8, "generation": 128, "open": 136, "function": 144, "arguments": 152, "tasks": 160}
 _FIELDS |= {"scratch": 168, "stride": 176, "threads": 184, "active": 256, "sleepers": 384, "mutex": 512, "wake": 640}
-_FIELDS |= {"next": 1024}
+_FIELDS |= {"allowed": 192, "recall": 768, "next": 1024}
 _POOL_BYTES = 1024 + 128 * MAX_THREADS
 _SPINS = 20_000  # a few hundred microseconds, after which an idle worker sleeps
 _METH_FASTCALL = 0x80
 
 # Each thread has its own run of tasks, which keeps neighbouring rows on one core, and then helps with the others' runs.
 # A worker counts itself as active before it looks whether the job is open; so once the caller has closed the job and
-# seen nobody active, every task is done and nobody will touch the job again.
+# seen nobody active, every task is done and nobody will touch the job again. Workers that are left over from a
+# larger limit on threads sleep until it is raised again, since their spinning would take the others' cores.
 _POOL = """
 @pool = global [{pool_bytes} x i8] zeroinitializer, align 128
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
@@ -44,6 +45,7 @@ define void @cotan_reset() nounwind {{
   call void @llvm.memset(ptr @pool, i8 0, i64 {header_bytes}, i1 false)
   call i32 @pthread_mutex_init({mutex}, ptr null)
   call i32 @pthread_cond_init({wake}, ptr null)
+  call i32 @pthread_cond_init({recall}, ptr null)
   ret void
 }}
 
@@ -86,8 +88,8 @@ entry:
   %id = ptrtoint ptr %number to i64
   br label %wait
 wait:
-  %seen = phi i64 [0, %entry], [%seen, %spin], [%seen, %awake], [%generation, %leave]
-  %spins = phi i64 [0, %entry], [%more, %spin], [0, %awake], [0, %leave]
+  %seen = phi i64 [0, %entry], [%seen, %spin], [%seen, %awake], [%generation, %leave], [0, %recalled]
+  %spins = phi i64 [0, %entry], [%more, %spin], [0, %awake], [0, %leave], [0, %recalled]
   %generation = load atomic i64, {generation} acquire, align 8
   %same = icmp eq i64 %generation, %seen
   br i1 %same, label %spin, label %join
@@ -119,6 +121,21 @@ help:
   br label %leave
 leave:
   atomicrmw sub {active}, i64 1 seq_cst
+  %allowed = load atomic i64, {allowed} monotonic, align 8
+  %kept = icmp slt i64 %id, %allowed
+  br i1 %kept, label %wait, label %retire
+retire:
+  call i32 @pthread_mutex_lock({mutex})
+  br label %retired
+retired:
+  %limit = load atomic i64, {allowed} monotonic, align 8
+  %needed = icmp slt i64 %id, %limit
+  br i1 %needed, label %recalled, label %rest
+rest:
+  call i32 @pthread_cond_wait({recall}, {mutex})
+  br label %retired
+recalled:
+  call i32 @pthread_mutex_unlock({mutex})
   br label %wait
 }}
 
@@ -135,7 +152,17 @@ count:
 claim:
   %taken = atomicrmw xchg {busy}, i64 1 acquire
   %free = icmp eq i64 %taken, 0
-  br i1 %free, label %staff, label %alone
+  br i1 %free, label %compare, label %alone
+compare:
+  %before = load atomic i64, {allowed} monotonic, align 8
+  %unchanged = icmp eq i64 %before, %allowed
+  br i1 %unchanged, label %staff, label %announce
+announce:
+  call i32 @pthread_mutex_lock({mutex})
+  store atomic i64 %allowed, {allowed} monotonic, align 8
+  call i32 @pthread_mutex_unlock({mutex})
+  call i32 @pthread_cond_broadcast({recall})
+  br label %staff
 alone:
   %task = phi i64 [0, %entry], [0, %count], [0, %claim], [%next_task, %alone]
   call void %function(ptr %arguments, i64 %task, ptr %scratch)
