@@ -217,12 +217,18 @@ def on_first_only(x: Any, names: Names) -> Any:
     return lax.select(lax.eq(axis_index(Resolved(names)), np.int32(0)), x, lax.full_like(x, 0)) if names else x
 
 
+def _checked_axis(axis: int, ndim: int) -> int:
+    if not 0 <= axis < ndim:
+        raise ValueError(f"A collective's axis must be in range({ndim}), got {axis}.")
+    return axis
+
+
 class AllGather(Collective):
     linear = True
     axis_params = ("all_gather_dimension",)
 
     def abstract(self, x: Any, *, all_gather_dimension: int, axis_size: int, tiled: bool, **params: Any) -> ShapedArray:
-        axis = all_gather_dimension
+        axis = _checked_axis(all_gather_dimension, x.ndim + (not tiled))
         if tiled:
             return _resized(x, axis, x.shape[axis] * axis_size)
         return x.update(shape=(*x.shape[:axis], axis_size, *x.shape[axis:]))
@@ -240,7 +246,7 @@ class ReduceScatter(Collective):
     axis_params = ("scatter_dimension",)
 
     def abstract(self, x: Any, *, scatter_dimension: int, axis_size: int, tiled: bool, **params: Any) -> ShapedArray:
-        axis = scatter_dimension
+        axis = _checked_axis(scatter_dimension, x.ndim)
         if tiled:
             return _resized(x, axis, x.shape[axis] // axis_size)
         return x.update(shape=x.shape[:axis] + x.shape[axis + 1 :])
@@ -264,8 +270,8 @@ class AllToAll(Collective):
     axis_params = ("split_axis", "concat_axis")
 
     def abstract(self, x: Any, *, split_axis: int, concat_axis: int, axis_size: int, **params: Any) -> ShapedArray:
-        x = _resized(x, split_axis, x.shape[split_axis] // axis_size)
-        return _resized(x, concat_axis, x.shape[concat_axis] * axis_size)
+        x = _resized(x, split_axis, x.shape[_checked_axis(split_axis, x.ndim)] // axis_size)
+        return _resized(x, concat_axis, x.shape[_checked_axis(concat_axis, x.ndim)] * axis_size)
 
     def on_stack(self, x: Any, *, split_axis: int, concat_axis: int, axis_size: int, **params: Any) -> tuple[Any, int]:
         by_receiver = batching.moveaxis(cut_axis(x, split_axis + 1, axis_size), split_axis + 1, 0)

@@ -113,3 +113,9 @@ def test_collectives_inside_control_flow_and_custom_rules():
 )
 def test_fails_as_jax_does(f):
     check_error(lambda jax: jax.vmap(lambda x: f(jax.lax, x), axis_name="i")(X))
+
+
+def test_a_primitive_refuses_an_axis_that_its_operand_lacks():
+    params = {"axis_name": ("i",), "axis_size": 2, "tiled": False}
+    with pytest.raises(ValueError, match=r"must be in range\(2\), got 5"):
+        lax.all_gather_p.abstract(cotan.typeof(np.ones(3)), all_gather_dimension=5, **params)
