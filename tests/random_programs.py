@@ -29,6 +29,8 @@ def kind(x):
 
 def as_type(x, dtype):
     x = x.real if kind(x) == "c" and np.dtype(dtype).kind != "c" else x
+    if kind(x) == "u" and np.dtype(dtype).kind not in "biu":
+        x = small(x)  # it may be a negative number that has wrapped round, which a float would not hold exactly
     return lax.convert_element_type(x, dtype)
 
 
@@ -104,7 +106,7 @@ def select(p, rng, x):
 
 @operation(2)
 def convert(p, rng, x):
-    return small(as_type(x, rng.choice(COMMON + RARE)) if kind(x) != "u" else x.astype("float32"))
+    return small(as_type(x, rng.choice(COMMON + RARE)) if kind(x) != "u" else as_type(x, "float32"))
 
 
 @operation(3)

@@ -75,6 +75,8 @@ for _name, _reflected in itertools.product(_OPERATORS, (False, True)):
 
 
 def _mapped(function, x):
+    if type(x) is slice:
+        return slice(*map(function, (x.start, x.stop, x.step)))
     if type(x) in (list, tuple):
         return type(x)(_mapped(function, item) for item in x)
     return {key: _mapped(function, item) for key, item in x.items()} if type(x) is dict else function(x)
