@@ -53,6 +53,11 @@ def _leaf(x: Any) -> Any:
     return np.asarray(x)
 
 
+def _is_foreign(x: Any) -> bool:
+    """Whether `x` is NumPy's objects, text or times, which only an explicit dtype makes numbers of."""
+    return isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind in "OUSMm"
+
+
 def _survey(nested: Sequence[Any], types: set[tuple[DType, bool]], opaque: list[Any]) -> Sequence[Any]:
     """A nested sequence with plain leaves. Notes their `types`, and as `opaque` those that NumPy cannot hold."""
     classes = set(map(type, nested))
@@ -67,8 +72,7 @@ def _survey(nested: Sequence[Any], types: set[tuple[DType, bool]], opaque: list[
         x = _leaf(x)
         if isinstance(x, Tracer) or (isinstance(x, Array) and (x.aval.kind == "x" or hooks.accelerators)):
             opaque.append(x)
-        if getattr(x, "dtype", None) != np.object_:
-            types.add(dtypes.dtype_and_weak(x))
+        types.add((x.dtype, False) if _is_foreign(x) else dtypes.dtype_and_weak(x))
         plain.append(x)
     return plain
 
@@ -100,7 +104,8 @@ def _from_nested(nested: Sequence[Any], dtype: DType | None) -> Array:
     opaque: list[Any] = []
     plain = _survey(nested, types, opaque)
     if dtype is None:
-        dtype = dtypes.join(*types)[0] if types else dtypes.checked(np.array(plain).dtype)
+        found = [(dtypes.checked(leaf), weak) for leaf, weak in types if leaf != np.object_]
+        dtype = dtypes.join(*found)[0] if found else dtypes.checked(np.array(plain).dtype)
     return _stack_nested(plain, dtype) if opaque else _from_python(_host_nested(plain, dtype), dtype)
 
 
@@ -110,7 +115,7 @@ def _build(x: Any, dtype: DType | None) -> Array:
     x = _leaf(x)
     if dtype is None:
         return to_array(x)
-    if type(x) in (int, float) or (isinstance(x, np.ndarray) and x.dtype.kind in "OUS"):
+    if type(x) in (int, float) or _is_foreign(x):
         return _from_python(x, dtype)
     if isinstance(x, (np.ndarray, np.generic)) and not x.dtype.isnative:
         x = x.astype(x.dtype.newbyteorder("="))
