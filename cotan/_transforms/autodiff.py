@@ -27,6 +27,12 @@ def _accept(tangent: Any, expected: ShapedArray) -> Any:
     return ad.Zero(expected) if expected.kind == "0" else to_array(tangent)
 
 
+def _deliver(tangent: Any, weak: bool) -> Any:
+    """A tangent for the user. Rules pass one through as it is, so it may not yet promote as its value does."""
+    result = ad.materialise(tangent)
+    return result if type(tangent) is ad.Zero else convert(result, result.dtype, weak)
+
+
 @api_boundary
 def jvp(fun: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`fun(*primals)` and its derivative along `tangents`, by forward mode. With `has_aux`, the auxiliary data too."""
@@ -49,7 +55,8 @@ def jvp(fun: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = Fa
         )
     flat = ad.OnLeaves(fun, in_tree, has_aux)
     outputs, tangents_out = ad.jvp_flat(flat, inputs, [_jvp_tangent(x, t) for x, t in zip(inputs, given)])
-    results = flat.out_tree.unflatten(outputs), flat.out_tree.unflatten(map(ad.materialise, tangents_out))
+    tangents_out = [_deliver(t, typeof(x).weak_type) for x, t in zip(outputs, tangents_out)]
+    results = flat.out_tree.unflatten(outputs), flat.out_tree.unflatten(tangents_out)
     return (*results, flat.aux) if has_aux else results
 
 
@@ -132,7 +139,9 @@ class Pushforward(_Derivative):
         leaves = _matching_leaves(tangents, in_tree, avals, "tangents", (TypeError, ValueError))
         zeros = [ad.Zero(aval) for aval, flag in zip(out_avals, nonzeros) if not flag]
         results = merge(nonzeros, zeros, ad.apply_linear(jaxpr, self.residuals, leaves))
-        return out_tree.unflatten(map(ad.materialise, results))
+        return out_tree.unflatten(
+            ad.materialise(t) if aval.weak_type else _deliver(t, False) for t, aval in zip(results, out_avals)
+        )
 
 
 class Pullback(_Derivative):

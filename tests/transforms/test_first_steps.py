@@ -56,6 +56,19 @@ def test_jacobians_at_python_numbers_are_as_weak_as_in_jax(name):
     assert blocks(cotan) == blocks(jax)
 
 
+@pytest.mark.parametrize("primal", [1.0, np.float32(1)])
+@pytest.mark.parametrize("tangent", [1.0, np.float32(1)])
+def test_a_tangent_promotes_as_its_value_does(primal, tangent):
+    def dtypes(library):
+        def function(a):
+            return a + np.float32(2), a * 2, library.jit(lambda b: np.float32(2) - b)(a)
+
+        tangents = *library.jvp(function, (primal,), (tangent,))[1], library.linearize(function, 1.0)[1](1.0)[0]
+        return [(t * library.numpy.ones((), "bfloat16")).dtype for t in tangents]
+
+    assert dtypes(cotan) == dtypes(jax)
+
+
 def test_derivatives_that_jax_loses():
     assert cotan.grad(lambda x: jnp.ldexp(x, 3))(0.0) == 8
     assert cotan.grad(lambda x: jnp.unique(x) @ jnp.arange(3.0))(jnp.array([5.0, 1.0, 3.0])).tolist() == [2, 0, 1]
