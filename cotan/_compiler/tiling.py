@@ -141,9 +141,10 @@ class _Group:
 
     def _tile(self, tasks: int) -> int:
         tile = sizes.parts(self.units, tasks)
-        if len(self.calls) > 1:
-            touched = sum(buffer.nbytes for buffer, parts in self.alignment.items() if parts > 1)
-            tile = larger(1, smaller(tile, _TILE_BYTES // sizes.parts(touched, self.units)))
+        # Calls that read a buffer in different orders do not divide it, and there may be no other.
+        divided = [buffer.nbytes for buffer, parts in self.alignment.items() if parts > 1]
+        if len(self.calls) > 1 and divided:
+            tile = larger(1, smaller(tile, _TILE_BYTES // sizes.parts(sum(divided), self.units)))
         for call in self.calls:
             # A kernel that matters gets whole vectors of rows.
             if call.schedule.vector == call.schedule.order[0] and 8 * call.cycles > self.cycles:

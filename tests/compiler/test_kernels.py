@@ -226,3 +226,14 @@ def test_a_scatter_whose_tasks_have_partial_results_is_finished_before_it_is_rea
     args = [rng.integers(0, 9, shape).astype(dtype) for shape, dtype in zip(shapes, "fif")]
     found = cotan.jit(cotan.vmap(update), donate_argnums=0)(*map(jnp.array, args))
     np.testing.assert_array_equal(found, interpreted(cotan.vmap(update), *args))
+
+
+@pytest.mark.parametrize("shape", [(5000, 10), (10, 5000), (40000, 3)])
+def test_reductions_that_read_one_array_in_different_orders(shape):
+    def reductions(x):
+        return (x != x).any(), x.sum(0), (x > 1).all(1), x.T.argmax()
+
+    x = rng.integers(0, 9, shape).astype("float32")
+    for pair in itertools.permutations(range(4), 2):
+        some = lambda x: [reductions(x)[n] for n in pair]
+        cotan.tree.map(np.testing.assert_array_equal, cotan.jit(some)(x), some(x))
