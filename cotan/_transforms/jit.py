@@ -28,7 +28,7 @@ from cotan._core.tree import PyTreeDef, leaf_paths, tree_flatten
 from cotan._transforms import jit_arguments as arguments
 from cotan._transforms import remat
 from cotan._transforms.boundary import api_boundary, check_callable, hide_own_frames
-from cotan._transforms.jit_misses import report_miss
+from cotan._transforms.jit_misses import explain_miss, warn_if_many
 from cotan._transforms.jit_shortcut import MISS, make_shortcut, never, plain_shapes
 from cotan.lax._bodies import clear_traces
 from cotan.lax._call import jit_p
@@ -150,11 +150,12 @@ class PjitFunction:
         if staged is None:
             if no_tracing.value:
                 raise RuntimeError(with_user_line(f"{self._name} has to be traced, but no_tracing is set."))
-            report_miss(self._fun, signature, self._traces)
+            explain_miss(self._fun, signature, self._traces)
             closed, out_tree = _trace(self._fun, signature, "jit")
             staged = Staged(*hoist_tracers(closed.jaxpr, closed.consts), out_tree)
             if not any(isinstance(x, Tracer) for x in staged.captured):
                 remember(self._traces, signature, staged, MAX_TRACES)
+                warn_if_many(self._fun, signature, self._traces)
         return staged
 
     def _bind(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:

@@ -39,22 +39,28 @@ def _differences(function: Callable[..., Any], old: Any, new: Any) -> list[str]:
     return found or ["other arguments are static"]
 
 
-def report_miss(function: Callable[..., Any], signature: Any, known: Collection[Any]) -> None:
-    """Log the reason for a new trace if asked to, and warn once about a function that keeps needing them."""
-    explaining, warning = config.explain_cache_misses.value, len(known) == WARN_AFTER
-    if not explaining and not warning:
-        return
-    reasons = ["it has not been called before"]
-    if known:
-        reasons = min((_differences(function, old, signature) for old in list(known)[: -_COMPARED - 1 : -1]), key=len)
-    name, source = describe_function(function), user_source()
-    if explaining:
+def _reasons(function: Callable[..., Any], signature: Any, known: Collection[Any]) -> list[str]:
+    """How a call differs from the most similar of the recent ones."""
+    recent = [old for old in list(known)[: -_COMPARED - 1 : -1] if old is not signature]
+    found = (_differences(function, old, signature) for old in recent)
+    return min(found, key=len, default=["it has not been called before"])
+
+
+def explain_miss(function: Callable[..., Any], signature: Any, known: Collection[Any]) -> None:
+    """Log the reason for a new trace, if asked to."""
+    if config.explain_cache_misses.value:
+        reasons = "; ".join(_reasons(function, signature, known))
         logging.getLogger("cotan").warning(
-            "TRACING CACHE MISS at %s for %s, because %s.", source, name, "; ".join(reasons)
+            "TRACING CACHE MISS at %s for %s, because %s.", user_source(), describe_function(function), reasons
         )
-    if warning and source is not None:
+
+
+def warn_if_many(function: Callable[..., Any], signature: Any, known: Collection[Any]) -> None:
+    """Warn about a function that keeps being traced. `known` has the new trace, so a warning that raises comes once."""
+    if len(known) == WARN_AFTER and (source := user_source()) is not None:
         message = (
-            f"{name} has been traced {WARN_AFTER} times, this time because {reasons[0]}. Each one compiles anew: pad "
-            "arrays to a few shapes, and pass changing values as arrays. jax_explain_cache_misses logs every reason."
+            f"{describe_function(function)} has been traced {WARN_AFTER} times, this time because "
+            f"{_reasons(function, signature, known)[0]}. Each one compiles anew: pad arrays to a few shapes, and pass "
+            "changing values as arrays. jax_explain_cache_misses logs every reason."
         )
         warnings.warn_explicit(message, UserWarning, source.file, source.line)

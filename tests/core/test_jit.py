@@ -155,6 +155,15 @@ def test_a_function_that_keeps_recompiling_warns_once():
     assert [warning.filename for warning in warned] == [__file__]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_function_can_still_be_traced_after_that_warning_was_raised():
+    f = cotan.jit(lambda x: x)
+    with pytest.raises(UserWarning, match="has been traced"):
+        for size in range(jit_misses.WARN_AFTER + 1):
+            f.eval_shape(np.ones(size))
+    assert f.eval_shape(np.ones(500)).shape == (500,)
+
+
 def test_stages():
     f = cotan.jit(lambda x, n, y: (x @ y) ** n, static_argnums=1)
     square = cotan.ShapeDtypeStruct((32, 32), "float32")
