@@ -126,8 +126,8 @@ class Cond(Builtin):
         for branch in branches:
             bodies.check_types("cond", avals, branch.in_avals)
             bodies.check_types("cond", branch.out_avals, branches[0].out_avals)
-        results = zip(*[branch.out_avals for branch in branches])
-        return [types[0] if all(aval.weak_type for aval in types) else types[0].strip_weak_type() for types in results]
+        # Weak where the first branch is, as in JAX: a state that `cond` may keep has the same type at the next step.
+        return list(branches[0].out_avals)
 
     def effects(self, *avals: Any, branches: Branches) -> frozenset[Any]:
         return frozenset().union(*[branch.effects for branch in branches])

@@ -181,6 +181,15 @@ def test_mistakes(mistake):
     check_error(mistake)
 
 
+@pytest.mark.parametrize("taken", [True, False])
+def test_a_state_that_cond_may_keep_stays_weakly_typed(taken):
+    def step(lib, accept):
+        new = lib.numpy.float32(2)
+        return lib.lax.cond(accept, lambda: (new, 1.0), lambda: (1.0, new))
+
+    check(step, np.bool_(taken))
+
+
 def test_a_changed_carry_is_named_with_its_line():
     def tally(carry, x):
         return {"total": lax.convert_element_type(carry["total"], np.float32) + x}, None
