@@ -4,6 +4,8 @@ import builtins
 import operator
 from collections.abc import Callable
 
+import numpy as np
+
 from cotan import lax
 from cotan import numpy as jnp
 from cotan._core import dtypes
@@ -53,9 +55,27 @@ def subtract(x: ArrayLike, y: ArrayLike, /) -> Array:
 
 
 def multiply(x: ArrayLike, y: ArrayLike, /) -> Array:
-    """`x * y`; for booleans, their logical and."""
+    """`x * y`; for booleans, their logical and. A boolean array of the result's shape masks even NaN and infinity."""
+    if isinstance(y, Array) and y.aval.kind == "b" and _fits_mask(x, y):
+        return _masked(x, y)
+    if isinstance(x, Array) and x.aval.kind == "b" and _fits_mask(y, x):
+        return _masked(y, x)
     x, y = promote_pair("multiply", x, y)
     return lax.bitwise_and(x, y) if x.aval.kind == "b" else lax.mul(x, y)
+
+
+def _fits_mask(x: ArrayLike, mask: Array) -> bool:
+    return (
+        isinstance(x, (Array, float, complex, np.ndarray, np.generic))
+        and dtypes.kind(dtypes.dtype_and_weak(x)[0]) in "fc"
+        and np.shape(x) in ((), mask.shape)
+    )
+
+
+def _masked(x: ArrayLike, mask: Array) -> Array:
+    """JAX's compiler turns such a product into a selection, and libraries count on `inf * mask` being 0."""
+    dtypes.result_type(x, mask)  # for its error, when promotion is strict
+    return lax.select_n_p.bind(mask, scalar_like(x, 0), as_array("multiply", x))
 
 
 def negative(x: ArrayLike, /) -> Array:

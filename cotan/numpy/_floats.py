@@ -141,7 +141,7 @@ def log10(x: ArrayLike, /) -> Array:
 def nan_to_num(
     x: ArrayLike, copy: bool = True, nan: ArrayLike = 0.0, posinf: ArrayLike = None, neginf: ArrayLike = None
 ) -> Array:
-    """Replace NaN and the infinities; by default, with zero and with the extreme finite values."""
+    """Replace NaN, then +inf, then -inf; by default, with zero and with the extreme finite values."""
     x = as_array("nan_to_num", x)
     if x.aval.kind == "c":
         return lax.complex(*[nan_to_num(part, copy, nan, posinf, neginf) for part in (lax.real(x), lax.imag(x))])
@@ -149,5 +149,5 @@ def nan_to_num(
         return x
     info = dtypes.finfo(x.dtype)
     result = jnp.where(jnp.isnan(x), jnp.asarray(nan, x.dtype), x)
-    result = jnp.where(jnp.isposinf(x), jnp.asarray(info.max if posinf is None else posinf, x.dtype), result)
-    return jnp.where(jnp.isneginf(x), jnp.asarray(info.min if neginf is None else neginf, x.dtype), result)
+    result = jnp.where(jnp.isposinf(result), jnp.asarray(info.max if posinf is None else posinf, x.dtype), result)
+    return jnp.where(jnp.isneginf(result), jnp.asarray(info.min if neginf is None else neginf, x.dtype), result)

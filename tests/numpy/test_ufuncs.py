@@ -124,6 +124,7 @@ def test_operators_promote_as_jax_does(name):
         Call("power", BOOLS, 3),
         Call("angle", COMPLEX, deg=True),
         Call("nan_to_num", SPECIAL, nan=1, posinf=2, neginf=3),
+        Call("nan_to_num", SPECIAL, nan=-np.inf),
         Call("isclose", SPECIAL, SPECIAL + 0.01, rtol=0, atol=0.1, equal_nan=True),
         Call("allclose", FLOATS, FLOATS * 1.000001),
         Call("array_equal", SPECIAL, SPECIAL, equal_nan=True),
@@ -169,6 +170,24 @@ def test_keywords(call):
 )
 def test_errors(call):
     call.check_error()
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, mask: (x * mask, mask * x, x.astype("float16") * mask, x.astype("complex64") * mask),
+        lambda x, mask: (np.inf * mask, mask * x[0], np.full(3, np.nan, "float32") * mask, 2 * mask, mask * mask),
+        lambda x, mask: (x * mask[0], x * mask[:, None], x * False),
+    ],
+    ids=["same shape", "other operands", "broadcast mask"],
+)
+def test_a_product_with_a_mask_hides_nan_where_it_does_in_jax(product):
+    check(lambda lib, x: product(lib.numpy.asarray(x), lib.numpy.asarray(x) < 0), np.float32([np.inf, np.nan, -3]))
+
+
+def test_a_mask_needs_promotion_too():
+    with cotan.numpy_dtype_promotion("strict"), pytest.raises(ValueError, match="promotion"):
+        jnp.ones(2) * jnp.ones(2, bool)
 
 
 def test_operators_and_other_objects():

@@ -35,6 +35,7 @@ FUNCTIONS = {
     "nonlinear": lambda x, y: jnp.sin(x) ** 2 - abs(y),
     "scale": lambda x, y: 2 * x * OTHER[0] / (1 + OTHER**2) + OTHER,
     "multiply": lambda x, y: x * y,
+    "mask": lambda x, y: x * jnp.asarray(OTHER > 0) + jnp.where(OTHER[0] < 0, y, 0),
     "outer": lambda x, y: x[:, :1] * y[:1],
     "transpose": lambda x, y: x.transpose(2, 0, 1),
     "reshape": lambda x, y: x.reshape(6, 1, 10).reshape(2, 30),
@@ -103,6 +104,14 @@ def test_batches_jacobians_and_large_products(kind):
     large = scipy.sparse.random_array((10**6, 10**6), density=2e-8, dtype="f", rng=0)
     v = RNG.normal(size=10**6).astype("f")
     close(kind.from_scipy_sparse(large) @ v, large @ v)
+
+
+def test_a_sparse_mask():
+    close(untidy(CUBE).astype(bool) * jnp.asarray(OTHER), (CUBE != 0) * OTHER)
+    close(BCOO.fromdense(CUBE > 0) * BCOO.fromdense(OTHER), (CUBE > 0) * OTHER)
+    close(BCOO.fromdense(CUBE > 0) * 2.5, (CUBE > 0) * 2.5)
+    with pytest.raises(NotImplementedError, match="todense"):
+        sparse.sparsify(lambda x: jnp.where(OTHER > 0, x, 1))(BCOO.fromdense(CUBE))
 
 
 def test_storage_operations():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cotan import lax
-from cotan._core.array import typeof
+from cotan._core.array import ArrayImpl, typeof
 from cotan._core.primitive import Primitive
 from cotan.experimental.sparse import _arithmetic, _products, _shapes
 from cotan.experimental.sparse._base import densified, is_sparse, refuse
@@ -71,6 +71,16 @@ def _mul(lhs: Any, rhs: Any, **params: Any) -> Any:
     return _arithmetic.scaled(mat, dense, functools.partial(lax.mul_p.bind, **params))
 
 
+def _select(which: Any, *cases: Any) -> Any:
+    """A choice between an array and zero, which is also what a product with a boolean mask is."""
+    zero, x = cases[0], cases[-1]
+    if len(cases) != 2 or which.dtype != bool or type(zero) is not ArrayImpl or zero.ndim or zero.item() != 0:
+        refuse(NotImplementedError, "`where` is sparse only if its last argument is 0. Call `sparse.todense` first.")
+    if is_sparse(which):
+        return _mul(_convert(which, new_dtype=x.dtype, weak_type=False, sharding=None), x)
+    return _arithmetic.scaled(x, which, lambda data, kept: lax.select_n_p.bind(kept, zero, data))
+
+
 def _div(lhs: Any, rhs: Any, **params: Any) -> Any:
     if is_sparse(rhs):
         refuse(NotImplementedError, "Division by a sparse array is not sparse. Call `sparse.todense` first.")
@@ -125,6 +135,7 @@ _ON_COORDINATES: dict[Primitive, Rule] = {
     add_any_p: _add,
     lax.sub_p: _sub,
     lax.mul_p: _mul,
+    lax.select_n_p: _select,
     lax.div_p: _div,
     lax.reduce_sum_p: _reduce_sum,
     lax.concatenate_p: _concatenate,
