@@ -115,6 +115,15 @@ def draw(seed, gpu=False):
             *rng.choice([[], [], ["transpose"], ["strided"], ["reshape"]]),
             rng.choice(["total", "fold", "contract"]),
         ]
+    elif rng.random() < 0.08:
+        # A table that is a few tiles long, or a few hundred.
+        limit, few = (
+            rng.choice([8000, 30_000, 60_000, _LARGE]),
+            rng.choices([2, 3, 8, 10, 33, 100], k=rng.randint(1, 2)),
+        )
+        shape = [*few, max(1, limit // math.prod(few) - rng.choice([0, 0, 1]))]
+        inputs = [(tuple(rng.sample(shape, len(shape))), rng.choice(["float32", "float32", "float64", "int32"]))]
+        names = ["statistics"] * rng.randint(1, 2)
     mode, more = rng.choices(["", "batch", "symbolic", "axes", "mesh", "eager"], [69, 5, 6, 10, 8, 2])[0], {}
     if mode in ("batch", "symbolic") and limit < _LARGE:
         more = {"batch": rng.choice([1, 2, 3, 5]), "symbolic": "batch" * (mode == "symbolic")}

@@ -133,6 +133,36 @@ def fold(p, rng, x):
     return small(rng.choice(choices)())
 
 
+@operation(1)
+def statistics(p, rng, x):
+    """Several results from one array, as in the analysis of a table. They may share a pass over it, or its tiles."""
+    x, results = small(_wide(_real(x))), []
+    if not x.size:
+        return x
+    along = lambda y: rng.choice([None, p.axis(y), p.axis(y)])
+    views = [
+        lambda: x,
+        lambda: x,
+        lambda: x.T,
+        lambda: jnp.flip(x, p.axis(x)),
+        lambda: small(x - small(x.sum(along(x), keepdims=True, dtype=x.dtype))),
+        lambda: jnp.where(x == x.max(along(x), keepdims=True), x, 1),
+    ]
+    summaries = [
+        lambda y: small(y.sum(along(y), dtype=y.dtype)),
+        lambda y: small((y * y).sum(along(y), dtype=y.dtype)),
+        lambda y: rng.choice([jnp.max, jnp.min])(y, along(y)),
+        lambda y: rng.choice([jnp.any, jnp.all])(y > rng.randint(-4, 4), along(y)),
+        lambda y: small(jnp.argmax(y, along(y)).astype("int32")),
+        lambda y: small(jnp.cumsum(y, p.axis(y), y.dtype)),
+        lambda y: small(jnp.tensordot(y, y, 2 * [np.argsort(y.shape)[1:].tolist() or [0]])),
+        lambda y: y + 1,
+    ]
+    for _ in range(rng.randint(2, 5)):
+        results.append(rng.choice(summaries)(rng.choice(views)()))
+    return results
+
+
 @operation(2)
 def ranked(p, rng, x):
     x, axis = _real(x), p.axis(x)
