@@ -90,6 +90,8 @@ def differs_from_jax(jaxpr):
             return True  # JAX starts from zero or infinity, which are NaN in this type
         if name == "sqrt" and given[0].startswith(("float4", "float6")):
             return True  # these have no NaN, so the root of a negative number is a zero of either sign
+        if name == "population_count" and given[0] == "int4":
+            return True  # JAX counts the bits of a sign-extended byte
         if name == "sort" and any(dtype.endswith(("fnuz", "int2")) for dtype in given):
             return True  # sorting 2-bit integers can crash JAX
     return False

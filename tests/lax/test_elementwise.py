@@ -282,3 +282,12 @@ def test_small_integers_wrap_at_their_own_width(dtype):
     }
     for function, expected in cases.items():
         np.testing.assert_array_equal(function(x.astype(dtype), y.astype(dtype)), expected.astype(dtype))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, cotan.jit], ids=["eager", "compiled"])
+@pytest.mark.parametrize("dtype", ["int4", "uint4"])
+def test_bit_counts_of_narrow_integers_see_only_their_own_bits(dtype, transform):
+    patterns = range(16)
+    x = np.array(patterns).astype(dtype)
+    assert np.asarray(transform(lax.population_count)(x)).tolist() == [p.bit_count() for p in patterns]
+    assert np.asarray(transform(lax.clz)(x)).tolist() == [4 - p.bit_length() for p in patterns]
