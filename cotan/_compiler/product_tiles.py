@@ -71,7 +71,9 @@ def tile_product(product: Product, machine: Machine) -> ProductTiles:
     lanes = machine.vector_bytes // itemsize
     widths = (product.panel // lanes,) if product.panel else (4, 3, 2, 1)
     height, across = _register_tile(rows, parts(columns, lanes), machine.registers, widths)
-    width, depth = across * lanes, _evened(terms, 512) if sizes.are_known(product.sizes[3]) else 384
+    # The widest vectors finish a tile so soon that more terms are needed to pay for loading and storing it.
+    most_terms = 1024 if machine.vector_bytes == 64 and itemsize <= 4 else 512
+    width, depth = across * lanes, _evened(terms, most_terms) if sizes.are_known(product.sizes[3]) else 384
     cycles = batches * rows * parts(columns, lanes) * (terms + 8) / 2
     work = math.prod(product.sizes) // (product.sizes[1] if product.usual_rows else 1)
     wanted = sizes.scaled(cycles / (2 * TASK_CYCLES), work)

@@ -35,6 +35,15 @@ def test_products_of_odd_sizes(subscripts, target):
         np.testing.assert_array_equal(ours, np.einsum(subscripts, a, b, optimize=True))
 
 
+@pytest.mark.parametrize("target", ["512", "avx2", "128"])
+def test_the_rounding_error_of_a_long_product(target):
+    a, b = (np.random.default_rng(seed).normal(size=(128, 4096)).astype("f") for seed in (1, 2))
+    exact = a.astype("d") @ b.T.astype("d")
+    with config.cpu_target(target):
+        ours = cotan.jit(lambda a, b: a @ b.T)(a, b)
+    assert np.std(np.asarray(ours) - exact) < 7e-7 * np.std(exact)
+
+
 @pytest.mark.parametrize("columns", [100, 128])
 def test_a_loop_of_products_with_packed_weights(columns):
     def run(w, xs):
@@ -146,10 +155,11 @@ def test_a_very_long_chain_compiles():
 @pytest.mark.parametrize(
     "left, right, result", [("int8", "int8", "int32"), ("uint8", "uint8", "int32"), ("bfloat16",) * 2 + ("float32",)]
 )
-def test_narrow_products(left, right, result, target):
+@pytest.mark.parametrize("terms", [67, 2101])
+def test_narrow_products(terms, left, right, result, target):
     a, b = (
-        rng.integers(-128, 128, (45, 67)).astype(getattr(jnp, left)),
-        rng.integers(-128, 128, (67, 50)).astype(getattr(jnp, right)),
+        rng.integers(-128, 128, (45, terms)).astype(getattr(jnp, left)),
+        rng.integers(-128, 128, (terms, 50)).astype(getattr(jnp, right)),
     )
     with config.cpu_target(target):
         ours = cotan.jit(lambda a, b: [lax.dot(x, y, preferred_element_type=result) for x, y in ((a, b), (b.T, a.T))])(
