@@ -36,8 +36,13 @@ def guard_that_is_known_in_the_last_vector(x):
 def gaps_in_a_strided_load(x):
     return [jnp.pad(x, 9)[::stride] * 2 for stride in (2, 5, 8)]
 
-for function in choice_of_numbers, guard_that_is_known_in_the_last_vector, gaps_in_a_strided_load:
-    for dtype, size in ("float32", 16), ("float64", 8), ("float64", 65):
+def sum_under_the_mask_of_its_load(x):
+    return [x @ jnp.broadcast_to(x[:1, None], (len(x), 2))]
+
+for function in (
+    choice_of_numbers, guard_that_is_known_in_the_last_vector, gaps_in_a_strided_load, sum_under_the_mask_of_its_load
+):
+    for dtype, size in [("float32", n) for n in (7, 15, 16)] + [("float64", n) for n in (7, 8, 65)]:
         print(function.__name__, dtype, size, flush=True)
         program = lambda x: {"equal": function(x.astype(dtype))}
         for given in {dtype, "float32"}:

@@ -143,6 +143,9 @@ class Access:
                 f.store("zeroinitializer", scalar, span, source[0])
                 self._copy_lanes(start, source[0], scalar, 1, stride, bits)
             start = source[0]
+        elif mask is not None and self.operations.target.has("avx512f"):
+            # LLVM merges a load into an instruction with the same mask, and may later split it out again with none.
+            mask = f.once(f"xor <{lanes} x i1> {mask}, {self._no_lanes()}")
         # The last vector is moved back, so that it ends at the last element that is wanted.
         firsts = [min(first, span - lanes) for first in range(0, span, lanes)]
         parts = [
