@@ -92,6 +92,8 @@ def differs_from_jax(jaxpr):
             return True  # these have no NaN, so the root of a negative number is a zero of either sign
         if name == "population_count" and given[0] == "int4":
             return True  # JAX counts the bits of a sign-extended byte
+        if name == "select_and_gather_add" and any(map(any, eqn.params["padding"])):
+            return True  # at a tie, JAX's forward mode may disagree with its reverse mode
         if name == "sort" and any(dtype.endswith(("fnuz", "int2")) for dtype in given):
             return True  # sorting 2-bit integers can crash JAX
     return False

@@ -36,6 +36,15 @@ def test_pooling(name, initial, windows):
     check_batching(gradient, x)
 
 
+@pytest.mark.parametrize("mode", ["jacfwd", "jacrev"])
+def test_both_modes_break_ties_in_padded_windows_as_jax_does_in_reverse(mode):
+    def jacobian(m, x):
+        differentiate = getattr(m, mode if m is cotan else "jacrev")
+        return differentiate(lambda x: m.lax.reduce_window(x, -np.inf, m.lax.max, (2, 2), (1, 1), "SAME"))(x)
+
+    check(jacobian, np.float32([[0, 1, 1, 0], [1, 0, 1, 1], [1, 1, 0, 1]]))
+
+
 def test_the_first_of_equal_maxima_gets_the_gradient():
     def gradient(m, x):
         return m.grad(lambda x: m.lax.reduce_window(x, -np.inf, m.lax.max, (3, 2), (2, 1), "SAME").sum())(x)
