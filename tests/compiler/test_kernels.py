@@ -44,6 +44,11 @@ def test_the_rounding_error_of_a_long_product(target):
     assert np.std(np.asarray(ours) - exact) < 7e-7 * np.std(exact)
 
 
+def test_a_bfloat16_product_is_rounded_before_it_is_widened():
+    ones = np.ones((2, 257), jnp.bfloat16)  # 257 needs one bit more than the type has
+    np.testing.assert_array_equal(cotan.jit(lambda x: (x @ x[0]).astype("float32"))(ones), [256, 256])
+
+
 @pytest.mark.parametrize("columns", [100, 128])
 def test_a_loop_of_products_with_packed_weights(columns):
     def run(w, xs):

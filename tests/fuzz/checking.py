@@ -122,7 +122,9 @@ def _on_jax(function, args, x64):
 
     with jax.enable_x64(x64):
         try:
-            return jax.tree.map(np.asarray, jax.jit(function)(*args))
+            # XLA would otherwise skip some roundings to narrow floats.
+            jitted = jax.jit(function, compiler_options={"xla_allow_excess_precision": False})
+            return jax.tree.map(np.asarray, jitted(*args))
         except Exception as error:
             raise OracleFailed from error
 
