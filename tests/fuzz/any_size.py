@@ -17,8 +17,20 @@ def size_name(size):
     return "_" if size in (1, 3, 8) else f"2*n{size // 2}" if size % 6 == 0 else f"n{size}"
 
 
+class _NamedSizes(dict):
+    def __missing__(self, name):
+        return int(name.removeprefix("n"))
+
+
+def actual(size):
+    """The value of a size, which the names of its variables give. When a transcript is being made, it is a stand-in."""
+    return symbolic.evaluate(getattr(size, "recorded", size), _NamedSizes())
+
+
 def general(rng, x, values):
-    return random_programs.symbolic_step(rng, x, values, [5, *(n for y in values for n in y.shape)])
+    # A scatter's result may be small though its updates, a slice for each index, are too many to hold.
+    lengths = [n for y in values for n in y.shape if actual(n) * actual(x.size) <= 2**27]
+    return random_programs.symbolic_step(rng, x, values, [5, *lengths])
 
 
 def windows(rng, x, values):
@@ -57,9 +69,7 @@ NAMES = ["symbolic general"] * 6 + ["symbolic windows", *STEPS, *["symbolic grad
 
 def program(case, inputs):
     values, gradients = list(inputs), []
-    sizes = {f"n{n}": n for shape, _ in case.inputs for size in shape for n in (size, size // 2)}
-    # When a transcript is being made, a size is a stand-in.
-    fits = lambda y: symbolic.evaluate(getattr(y.size, "recorded", y.size), sizes) <= 4 * case.limit
+    fits = lambda y: actual(y.size) <= 4 * case.limit
     for name, seed in case.steps:
         rng = random.Random(seed)
         x = rng.choice(values[-2:])
