@@ -90,9 +90,16 @@ def is_undefined_primal(x: Any) -> bool:
     return type(x) is UndefinedPrimal
 
 
+def zeros_like_aval(aval: Any) -> Any:
+    """An array of zeros of this type."""
+    zeros = hooks.zeros(aval)
+    # Under shard_map, the type decides whether a later derivative with respect to them is summed over the devices.
+    return hooks.conform(zeros, aval, False) if aval.vma else zeros
+
+
 def instantiate_zeros(tangent: Any) -> Any:
     """An array in place of a `Zero`."""
-    return hooks.zeros(tangent.aval) if type(tangent) is Zero else tangent
+    return zeros_like_aval(tangent.aval) if type(tangent) is Zero else tangent
 
 
 def nonzero_flags(tangents: Iterable[Any]) -> list[bool]:
@@ -110,7 +117,7 @@ def materialise(tangent: Any) -> Any:
     if type(tangent) is not Zero:
         return to_array(tangent)
     aval = tangent.aval
-    return np.zeros(aval.shape, dtypes.float0) if aval.kind == "0" and type(aval.size) is int else hooks.zeros(aval)
+    return np.zeros(aval.shape, dtypes.float0) if aval.kind == "0" and type(aval.size) is int else zeros_like_aval(aval)
 
 
 def add_tangents(x: Any, y: Any) -> Any:
@@ -423,11 +430,6 @@ def get_primitive_transpose(p: Primitive) -> Callable[..., Any]:
             "add a rule to ad.primitive_transposes."
         )
     return primitive_transposes[p]
-
-
-def zeros_like_aval(aval: Any) -> Any:
-    """An array of zeros of this type."""
-    return hooks.zeros(aval)
 
 
 def add_jaxvals(x: Any, y: Any) -> Any:

@@ -14,8 +14,8 @@ from cotan._core.sizes import RaggedSize
 from cotan._core.source import warn, with_user_line
 from cotan._core.trace import eval_trace, state
 from cotan._core.typing import ArrayLike, Shape
+from cotan.interpreters.ad import zeros_like_aval
 from cotan.lax._addressing import CLIP, FILL_OR_DROP, PROMISE_IN_BOUNDS, GatherScatterMode
-from cotan.lax._creation import zeros
 from cotan.lax._ragged import index_ragged
 from cotan.lax._shapes import broadcast_to, without
 from cotan.lax._typed import index_dtype
@@ -119,7 +119,7 @@ def get(
     clip = rule is not FILL_OR_DROP
     selection = selection_of(x.aval.shape, index, clip=clip, wrap=wrap, check=mode is None or rule is PROMISE_IN_BOUNDS)
     if not math.prod(selection.shape):
-        return zeros(x.aval.update(shape=selection.shape))
+        return zeros_like_aval(x.aval.update(shape=selection.shape))
     if not x.aval.size:
         raise IndexError(with_user_line(f"Cannot take elements from an empty axis: the array has shape {x.shape}."))
     if selection.is_static or (clip and not selection.block):

@@ -142,7 +142,7 @@ def bitwise_count(x: ArrayLike, /) -> Array:
 
 
 def _everywhere(x: Array, value: bool) -> Array:
-    return lax.full(x.shape, value, dtypes.bool_)
+    return lax.full_like(x, value, dtypes.bool_)
 
 
 def isnan(x: ArrayLike, /) -> Array:

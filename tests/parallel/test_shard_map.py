@@ -82,6 +82,33 @@ def test_second_derivatives_of_shared_and_captured_values(check_vma):
     assert_trees_close(derivatives(sharded), derivatives(lambda w, v, x: jnp.tanh(x @ w + v).sum() + w.sum()), 1e-4)
 
 
+def ignoring_its_second(x):
+    product = jax.custom_vjp(jnp.multiply)
+    product.defvjp(lambda a, b: (a * b, None), lambda _, cotangent: (cotangent, None))
+    return jax.vjp(product, x, x)[1](x)[1]
+
+
+# Each gives zero, and is as free to differ between devices as its argument is.
+ZEROS = {
+    "grad": lambda x: jax.grad(lambda a, b: b)(x, x),
+    "stop_gradient": jax.grad(lax.stop_gradient),
+    "jvp": lambda x: jax.jvp(jnp.floor, (x,), (x,))[1],
+    "linearize": lambda x: jax.linearize(lambda a: x, x)[1](x),
+    "linear_transpose": lambda x: jax.linear_transpose(lambda a, b: b, x, x)(x)[0],
+    "hessian": jax.hessian(lambda a: 2 * a),
+    "custom_vjp": ignoring_its_second,
+    "empty slice": lambda x: x[None][:0].sum(),
+    "isinf of an integer": lambda x: jnp.isinf(x.astype("int32")).astype("float32"),
+}
+
+
+@pytest.mark.parametrize("name", ZEROS)
+def test_a_gradient_with_respect_to_a_zero_of_each_device_is_not_summed(name):
+    body = lambda x: jax.grad(jnp.multiply)(ZEROS[name](x[0]), x[0])[None]
+    x = np.arange(4.0, dtype=np.float32)
+    np.testing.assert_array_equal(jax.shard_map(body, mesh=LINE, in_specs=P("d"), out_specs=P("d"))(x), x)
+
+
 def test_a_gradient_inside_is_summed_only_for_a_shared_value():
     x = np.arange(4.0, dtype=np.float32)
 
