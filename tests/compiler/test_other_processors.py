@@ -57,3 +57,22 @@ def test_code_for(processor, instructions, request):
     done = subprocess.run(command, cwd=request.config.rootpath / "tests", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     assert [name for name in instructions if name not in done.stdout] == []
+
+
+# Half of each mask is known to be full, which makes that half a plain copy of a size that LLVM has forgotten.
+SPLIT_COPIES = """
+import cotan, cotan.numpy as jnp, numpy as np
+from cotan._backends.cpu import executable, linker
+from cotan._backends.cpu.target import named_target
+
+target = named_target("haswell")._replace(vector_bytes=64)
+executable.target_for = lambda _: target
+for widths in (0, 1), (1, 0):
+    program = cotan.make_jaxpr(lambda x: jnp.pad(x, widths, constant_values=3))(np.ones(15, "float32"))
+    linker.compile_texts([executable.Lowering(program).module.text()], target)
+"""
+
+
+def test_masked_loads_wider_than_a_register_compile():
+    done = subprocess.run([sys.executable, "-c", SPLIT_COPIES], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]

@@ -30,6 +30,9 @@ def _machine(target: Target, level: int, thread: int = 0) -> Any:
     """LLVM's description of the target. Each thread that compiles needs its own."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    if target.is_x86:
+        # This pass, which avoids store-forwarding stalls, ends the process on a copy made from half of a masked load.
+        llvm.set_option("cotan", "-x86-disable-avoid-SFB")
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=level, reloc="pic", codemodel="small"
     )
